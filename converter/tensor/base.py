@@ -1,0 +1,102 @@
+"""What every tensor can do, wherever its data comes from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+from math import prod
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from converter.tensor.dtypes import DType
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Array: TypeAlias = "NDArray[Any]"
+Shape: TypeAlias = tuple[int, ...]
+# Bytes that are ready, or work that makes them and may run on any thread.
+Piece: TypeAlias = "memoryview | Callable[[], Array]"
+
+BLOCK_BYTES = 4 << 20
+MAX_RANK = 32
+
+
+class Tensor:
+    """A shape and a dtype, with data that is read on request and never cached."""
+
+    __slots__ = ("name", "shape", "dtype", "size")
+
+    def __init__(self, shape: Shape, dtype: DType, name: str = "") -> None:
+        self.name = name
+        self.shape = shape
+        self.dtype = dtype
+        self.size: int = prod(shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the dense data, with types narrower than a byte packed."""
+        return (self.size * self.dtype.bits + 7) // 8
+
+    def pieces(self) -> Iterable[Piece]:
+        """The data in C order and little-endian, cut so that pieces can be made side by side."""
+        raise NotImplementedError
+
+    def blocks(self) -> Iterator[memoryview]:
+        """The bytes in C order, in blocks that end on element boundaries."""
+        return map(piece_bytes, self.pieces())
+
+    def raw(self) -> Array:
+        """The whole array as `dtype.storage`: bit patterns, for the types that numpy lacks."""
+        import numpy as np
+
+        parts = [piece_array(piece, self.dtype) for piece in self.pieces()]
+        flat = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, self.dtype.storage), *parts])
+        return flat.reshape(self.shape)
+
+    def numpy(self) -> Array:
+        """The whole array. Where the file holds it as is, this is a read-only view and no copy."""
+        return self.raw().view(self.dtype.numpy()) if self.dtype.widened else self.raw()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        import numpy as np
+
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        return f"Tensor({f'{self.name!r}, ' if self.name else ''}{self.dtype}{list(self.shape)})"
+
+
+class Streamed(Tensor):
+    """A tensor whose pieces come from a function."""
+
+    __slots__ = ("_make_pieces",)
+
+    def __init__(
+        self, shape: Shape, dtype: DType, make_pieces: Callable[[], Iterable[Piece]], name: str = ""
+    ) -> None:
+        super().__init__(shape, dtype, name)
+        self._make_pieces = make_pieces
+
+    def pieces(self) -> Iterable[Piece]:
+        return self._make_pieces()
+
+
+def computed(shape: Shape, dtype: DType, compute: Callable[[], Array], name: str = "") -> Tensor:
+    """A tensor that is worked out whole each time it is read."""
+    return Streamed(shape, dtype, lambda: (compute,), name)
+
+
+def piece_array(piece: Piece, dtype: DType) -> Array:
+    """A piece as a flat array of `dtype.storage`."""
+    import numpy as np
+
+    if isinstance(piece, memoryview):
+        return np.frombuffer(piece, dtype.storage)
+    return piece().ravel().view(dtype.storage)
+
+
+def piece_bytes(piece: Piece) -> memoryview:
+    return piece if isinstance(piece, memoryview) else piece().ravel().view("uint8").data

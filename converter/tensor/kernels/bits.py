@@ -1,0 +1,49 @@
+"""Decodes numbers that do not sit on byte boundaries: packed bits and varints."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from converter.tensor.base import Array
+
+
+def unpack(packed: bytes | memoryview, bits: int, count: int) -> Array:
+    """The first `count` codes of a low-bits-first stream, one byte each."""
+    data = np.frombuffer(packed, np.uint8)
+    words: Array = data
+    if bits == 6:
+        words = data[0::3] | data[1::3].astype(np.uint32) << 8 | data[2::3].astype(np.uint32) << 16
+    codes = np.empty((len(words), 4 if bits == 6 else 8 // bits), np.uint8)
+    for place in range(codes.shape[1]):
+        codes[:, place] = words >> (place * bits) & (1 << bits) - 1
+    return codes.ravel()[:count]
+
+
+def whole_varints(window: memoryview, keyed: bool) -> tuple[int, int]:
+    """How many bytes at the start hold whole values, and how many values. `keyed` ones follow a key each."""
+    ends = np.frombuffer(window, np.uint8) < 0x80
+    count = int(np.count_nonzero(ends))
+    dangling = count % 2 if keyed else 0
+    tail = np.flatnonzero(ends[-32:])
+    if len(tail) <= dangling:
+        return 0, 0
+    return max(len(ends) - 32, 0) + int(tail[-1 - dangling]) + 1, count // 2 if keyed else count
+
+
+def decode_varints(window: memoryview, itemsize: int, keyed: bool) -> Array:
+    """The low `itemsize` bytes of each value."""
+    data = np.frombuffer(window, np.uint8)
+    ends = np.flatnonzero(data < 0x80)
+    starts = ends[0::2] + 1 if keyed else np.concatenate(([0], ends[:-1] + 1))
+    unsigned = np.dtype(f"u{itemsize}")
+    byte = data.take(starts)
+    numbers: Array = (byte & 0x7F).astype(unsigned)
+    continues = byte >> 7
+    for shift in range(7, 8 * itemsize, 7):
+        if not continues.any():
+            break
+        starts += 1
+        byte = data.take(starts, mode="clip") * continues
+        numbers |= (byte & 0x7F).astype(unsigned) * unsigned.type(1 << shift)
+        continues = byte >> 7
+    return numbers

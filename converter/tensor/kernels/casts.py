@@ -1,0 +1,101 @@
+"""Casts flat arrays: one rounding, to nearest even, and never a silent overflow."""
+
+from __future__ import annotations
+
+from functools import cache
+
+import numpy as np
+
+from converter.errors import ConversionError
+from converter.tensor.base import Array
+from converter.tensor.dtypes import DTYPES, DType
+
+_FLOAT32 = DTYPES["float32"]
+# Elements per step: small enough that input and output stay in the cache for the overflow check.
+_CHUNK = 1 << 16
+_INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
+
+
+def convert(data: Array, source: DType, target: DType, name: str) -> Array:
+    """Both `data` and the result are in their type's storage form."""
+    data = _widen(data, source)
+    with np.errstate(all="ignore"):
+        if target.is_float and target.bits < 32 and data.dtype != np.float32:
+            data = _to_float32_rounding_to_odd(data)
+        if target.name in _INFINITY_BITS:
+            result, suspect = _to_half(data, target)
+            lost = _lost(data, _widen(result, target), target) if suspect else None
+        else:
+            cast = data.astype(target.numpy(), copy=False)
+            result = cast.view(target.storage)
+            exact = not target.widened and np.can_cast(data.dtype, cast.dtype)
+            lost = None if exact else _lost(data, _widen(result, target), target)
+    if lost is not None and lost.any():
+        outcome = "would overflow" if target.is_float or target.is_complex else "cannot be held exactly by"
+        raise ConversionError(f"tensor {name!r}: the value {data[lost][0]:g} {outcome} {target}")
+    return result
+
+
+def _lost(before: Array, after: Array, target: DType) -> Array:
+    lost: Array
+    if not (target.is_float or target.is_complex):
+        lost = before != after
+    elif target.bits < 8:
+        # These types have neither infinity nor NaN, and saturate.
+        lost = ~(np.abs(before) <= _all_values(target).max())
+    else:
+        lost = np.isfinite(before) & ~np.isfinite(after)
+    return lost
+
+
+def _widen(data: Array, dtype: DType) -> Array:
+    if not dtype.widened:
+        return data
+    if dtype.name == "bfloat16":
+        wide: Array = np.left_shift(data, 16, dtype=np.uint32)
+        return wide.view(np.float32)
+    if dtype.kind == "uint":
+        return data
+    if dtype.kind == "int":
+        spare = 8 - dtype.bits
+        return (data * np.uint8(1 << spare)).view(np.int8) >> spare
+    return _all_values(dtype).take(data)
+
+
+@cache
+def _all_values(dtype: DType) -> Array:
+    with np.errstate(invalid="ignore"):
+        return np.arange(1 << dtype.bits, dtype=np.uint8).view(dtype.numpy()).astype(np.float32)
+
+
+def _to_float32_rounding_to_odd(data: Array) -> Array:
+    """A float32 that rounds to any narrower type just as `data` itself would."""
+    if data.dtype == np.float16:
+        return _vector_cast(data, np.empty(len(data), np.float32), "float32")
+    near = data.astype(np.float32)
+    if data.itemsize < 4:
+        return near
+    bits = near.view(np.uint32)
+    inexact = (near != data) & ~np.isnan(data)
+    bits -= inexact & (np.abs(near) > np.abs(data.astype(np.float64)))
+    bits |= inexact
+    return near
+
+
+def _to_half(data: Array, target: DType) -> tuple[Array, bool]:
+    """float32 to a 16-bit float, and whether the result holds an infinity or a NaN."""
+    out = np.empty(len(data), target.storage)
+    infinity = _INFINITY_BITS[target.name]
+    for start in range(0, len(data), _CHUNK):
+        _vector_cast(data[start : start + _CHUNK], out[start : start + _CHUNK], target.name)
+    highest_positive, highest_negative = out.view(np.int16).max(initial=0), out.view(np.uint16).max(initial=0)
+    return out, bool(highest_positive >= infinity or highest_negative >= 0x8000 | infinity)
+
+
+def _vector_cast(data: Array, out: Array, name: str) -> Array:
+    import numkong
+
+    # Payloads in an ONNX file are unaligned, which numkong rejects.
+    if len(data):
+        out[:] = np.frombuffer(numkong.astype(data if data.flags.aligned else data.copy(), name), out.dtype)
+    return out

@@ -1,0 +1,97 @@
+"""Copies a strided view into C order, in a way that suits the cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from converter.tensor.base import BLOCK_BYTES, Array, Piece
+from converter.tensor.stored import RESIDENT_BYTES, MappedFile
+
+_TILE = 512
+_TILE_ROWS = 256
+# Rows a power of two apart all land in one cache set; a little padding spreads them.
+_PADDING_BYTES = 64
+_LARGEST_BAND_BYTES = 24 << 20
+_NEAR_STRIDE_BYTES = 128
+
+
+def strided(array: Array, offset: int, factors: Sequence[tuple[int, int]]) -> Array:
+    shape, strides = zip(*factors or [(1, 1)])
+    return as_strided(array.ravel()[offset:], shape, [s * array.itemsize for s in strides], writeable=False)
+
+
+def bands(view: Array) -> Iterator[Piece]:
+    """Cut a view of a mapped file into runs of rows that can be copied one by one."""
+    row_bytes = view.nbytes // len(view)
+    if row_bytes > _LARGEST_BAND_BYTES:
+        for row in view:
+            yield from bands(row)
+        return
+    rows = max(BLOCK_BYTES // row_bytes, 1)
+    if abs(view.strides[0]) < abs(view.strides[-1]):
+        # Each band of a transpose passes over the whole source, so few wide ones are best.
+        rows = min(max(rows, _TILE), _LARGEST_BAND_BYTES // row_bytes)
+    for start in range(0, len(view), rows):
+        yield partial(_copy_band, view[start : start + rows], _span(view) / view.size)
+
+
+def contiguous(view: Array) -> Array:
+    out = np.empty(view.shape, view.dtype)
+    _copy(out, view)
+    return out
+
+
+def _copy_band(view: Array, file_bytes_per_element: float) -> Array:
+    out = np.empty(view.shape, view.dtype)
+    if _span(view) <= 1.5 * RESIDENT_BYTES:
+        # Neighbouring bands read the same pages, so each counts only its share.
+        MappedFile.touch(int(view.size * file_bytes_per_element))
+        _copy(out, view)
+        return out
+    widest = int(np.argmax([abs(stride) * (length - 1) for length, stride in zip(view.shape, view.strides)]))
+    step = max(RESIDENT_BYTES // 3 // abs(view.strides[widest]), 1)
+    for part in _cuts(view, widest, step):
+        MappedFile.touch(_span(view[part]))
+        _copy(out[part], view[part])
+    return out
+
+
+def _copy(out: Array, view: Array) -> None:
+    if view.ndim < 2 or view.size <= 4096 or abs(view.strides[-1]) <= _NEAR_STRIDE_BYTES:
+        out[...] = view
+        return
+    scratch = np.empty((_TILE_ROWS, _TILE + _PADDING_BYTES // view.itemsize), view.dtype)
+    last = view.ndim - 1
+    in_file_order = [last, *sorted(range(last), key=lambda axis: -abs(view.strides[axis]))]
+    _copy_tiles(
+        out.transpose(in_file_order), view.transpose(in_file_order), scratch, np.argsort(in_file_order)
+    )
+
+
+def _copy_tiles(out: Array, view: Array, scratch: Array, back: Array) -> None:
+    """Read rows as they lie into `scratch`, then write them out across. Axis 0 is the output's fastest."""
+    row_size = view.size // len(view)
+    if len(view) > _TILE_ROWS:
+        parts = _cuts(view, 0, _TILE_ROWS)
+    elif row_size > _TILE:
+        axis = next(axis for axis in range(1, view.ndim) if view.shape[axis] > 1)
+        parts = _cuts(view, axis, max(_TILE * view.shape[axis] // row_size, 1))
+    else:
+        tile = scratch[: len(view), :row_size].reshape(view.shape)
+        tile[...] = view
+        out.transpose(back)[...] = tile.transpose(back)
+        return
+    for part in parts:
+        _copy_tiles(out[part], view[part], scratch, back)
+
+
+def _cuts(view: Array, axis: int, step: int) -> Iterator[tuple[slice, ...]]:
+    return ((*[slice(None)] * axis, slice(at, at + step)) for at in range(0, view.shape[axis], step))
+
+
+def _span(view: Array) -> int:
+    return sum(abs(stride) * (length - 1) for length, stride in zip(view.shape, view.strides)) + view.itemsize

@@ -1,0 +1,166 @@
+"""Operations on lazy tensors. None reads data; an impossible one raises ValueError at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from itertools import accumulate, chain
+from math import prod
+
+from converter.tensor.base import MAX_RANK, Array, Piece, Shape, Streamed, Tensor, computed, piece_array
+from converter.tensor.dtypes import DTYPES, DType
+from converter.tensor.view import View
+
+
+class Cast(Tensor):
+    __slots__ = ("source",)
+
+    def __init__(self, source: Tensor, dtype: DType) -> None:
+        super().__init__(source.shape, dtype, source.name)
+        self.source = source
+
+    def pieces(self) -> Iterable[Piece]:
+        from converter.tensor.kernels.casts import convert
+
+        def cast_piece(piece: Piece) -> Array:
+            return convert(piece_array(piece, self.source.dtype), self.source.dtype, self.dtype, self.name)
+
+        return (partial(cast_piece, piece) for piece in self.source.pieces())
+
+
+def cast(tensor: Tensor, dtype: DType) -> Tensor:
+    """Round to nearest even. Reading fails on a value that would overflow or lose its integer value."""
+    if dtype is tensor.dtype:
+        return tensor
+    if tensor.dtype.is_string or dtype.is_string or (tensor.dtype.is_complex and not dtype.is_complex):
+        raise ValueError(f"{tensor.dtype} cannot be cast to {dtype}")
+    return Cast(tensor, dtype)
+
+
+def transpose(tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
+    axes = list(reversed(range(tensor.ndim))) if order is None else _axes(order, tensor.ndim)
+    if len(axes) != tensor.ndim:
+        raise ValueError(f"the order {list(order or ())} must name all {tensor.ndim} axes")
+    return _restride(tensor, lambda view: view.permuted(axes))
+
+
+def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    known = prod(length for length in shape if length != -1)
+    if list(shape).count(-1) > 1 or min(shape, default=0) < -1 or len(shape) > MAX_RANK:
+        raise ValueError(f"{list(shape)} is not a shape: at most {MAX_RANK} lengths, of which one may be -1")
+    full = tuple(tensor.size // max(known, 1) if length == -1 else length for length in shape)
+    if prod(full) != tensor.size or (-1 in shape and not known):
+        raise ValueError(f"{tensor.size:,} elements do not fit the shape {list(shape)}")
+    return tensor if full == tensor.shape else _restride(tensor, lambda view: view.reshaped(full))
+
+
+def squeeze(tensor: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+    ones = [axis for axis, length in enumerate(tensor.shape) if length == 1]
+    gone = ones if axes is None else _axes(axes, tensor.ndim)
+    for axis in gone:
+        if axis not in ones:
+            raise ValueError(f"axis {axis} has length {tensor.shape[axis]}, not 1")
+    return reshape(tensor, [length for axis, length in enumerate(tensor.shape) if axis not in gone])
+
+
+def unsqueeze(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    shape = list(tensor.shape)
+    for axis in sorted(_axes(axes, tensor.ndim + len(axes))):
+        shape.insert(axis, 1)
+    return reshape(tensor, shape)
+
+
+def flip(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    for axis in _axes(axes, tensor.ndim):
+        tensor = take(tensor, axis, slice(None, None, -1))
+    return tensor
+
+
+def take(tensor: Tensor, axis: int, part: slice) -> Tensor:
+    """Slice one axis, by Python's rules."""
+    (axis,) = _axes([axis], tensor.ndim)
+    return _restride(tensor, lambda view: view.sliced(axis, range(tensor.shape[axis])[part]))
+
+
+def length_of(tensor: Tensor, axis: int) -> int:
+    return tensor.shape[_axes([axis], tensor.ndim)[0]]
+
+
+def split(tensor: Tensor, axis: int, parts: int | Sequence[int]) -> list[Tensor]:
+    """Cut into a number of equal parts, or into the given sizes."""
+    length = length_of(tensor, axis)
+    if isinstance(parts, int):
+        if parts < 1 or length % parts:
+            raise ValueError(f"axis {axis} has length {length}, which does not divide into {parts} parts")
+        parts = [length // parts] * parts
+    if sum(parts) != length or min(parts, default=0) < 0:
+        raise ValueError(f"the sizes {list(parts)} do not add up to axis {axis}'s length, {length}")
+    return [take(tensor, axis, slice(end - size, end)) for size, end in zip(parts, accumulate(parts))]
+
+
+def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    first = tensors[0]
+    if len(tensors) == 1:
+        return first
+    (axis,) = _axes([axis], first.ndim)
+    before, after = first.shape[:axis], first.shape[axis + 1 :]
+    for other in tensors:
+        if other.ndim != first.ndim or (other.shape[:axis], other.shape[axis + 1 :]) != (before, after):
+            raise ValueError(f"{list(first.shape)} and {list(other.shape)} do not join along axis {axis}")
+        if other.dtype is not first.dtype:
+            raise ValueError(f"the types differ: {first.dtype} and {other.dtype}")
+    shape = (*before, sum(tensor.shape[axis] for tensor in tensors), *after)
+    if prod(before) == 1:
+        return Streamed(
+            shape, first.dtype, lambda: chain.from_iterable(t.pieces() for t in tensors), first.name
+        )
+
+    def join() -> Array:
+        import numpy as np
+
+        return np.concatenate([tensor.raw() for tensor in tensors], axis)
+
+    return computed(shape, first.dtype, join, first.name)
+
+
+def full(shape: Shape, dtype: DType, value: float) -> Tensor:
+    def fill() -> Array:
+        import numpy as np
+
+        return np.full(shape, value, np.float64)
+
+    return cast(computed(shape, DTYPES["float64"], fill), dtype)
+
+
+def calculate(formula: Callable[..., Array], first: Tensor, *others: Tensor) -> Tensor:
+    """Arithmetic in float64, rounded once. The result has the shape and type of `first`."""
+    operands = [cast(tensor, DTYPES["float64"]) for tensor in (first, *others)]
+
+    def evaluate() -> Array:
+        import numpy as np
+
+        return np.asarray(formula(*(operand.raw() for operand in operands)))
+
+    return cast(computed(first.shape, DTYPES["float64"], evaluate, first.name), first.dtype)
+
+
+def values(tensor: Tensor) -> Array:
+    """The whole array in a type that numpy can calculate with."""
+    return cast(tensor, DTYPES[tensor.dtype.widened or tensor.dtype.name]).raw()
+
+
+def _restride(tensor: Tensor, change: Callable[[View], View]) -> Tensor:
+    # Rearranging first and casting second lets both stream from the file.
+    if isinstance(tensor, Cast):
+        return Cast(_restride(tensor.source, change), tensor.dtype)
+    return change(tensor if isinstance(tensor, View) else View.over(tensor, tensor.shape))
+
+
+def _axes(axes: Sequence[int], rank: int) -> list[int]:
+    for axis in axes:
+        if not -rank <= axis < rank:
+            raise ValueError(f"there is no axis {axis} among {rank}")
+    positive = [axis % rank for axis in axes]
+    if len(set(positive)) != len(positive):
+        raise ValueError(f"{list(axes)} names an axis twice")
+    return positive

@@ -1,0 +1,126 @@
+"""Tensors that lie in a file as plain bytes."""
+
+from __future__ import annotations
+
+import mmap
+import os
+import stat
+import weakref
+from collections.abc import Iterable
+from math import prod
+
+from converter.errors import ModelError
+from converter.tensor.base import BLOCK_BYTES, Array, Piece, Shape, Tensor
+from converter.tensor.dtypes import DType
+
+RESIDENT_BYTES = 48 << 20
+# Reading one byte can bring this much into memory: the kernel maps whole huge pages.
+_PAGE_RUN_BYTES = 2 << 20
+
+
+class _Residency:
+    """Mapped pages count as the process's memory, so they are given back as reading moves on."""
+
+    def __init__(self) -> None:
+        self.touched = 0
+        self.maps: dict[int, weakref.ref[mmap.mmap]] = {}
+
+    def release(self) -> None:
+        self.touched = 0
+        for key, reference in self.maps.copy().items():
+            if (mapping := reference()) is None:
+                self.maps.pop(key, None)
+            else:
+                mapping.madvise(mmap.MADV_DONTNEED)
+
+
+_residency = _Residency()
+
+
+def regular_file_size(path: str) -> int:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError) as error:
+        raise ModelError(f"{path}: {getattr(error, 'strerror', None) or error}") from error
+    if not stat.S_ISREG(status.st_mode):
+        found = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+        raise ModelError(f"{path}: this is {found}, not a regular file")
+    return status.st_size
+
+
+def map_file(path: str) -> mmap.mmap | bytes:
+    if not regular_file_size(path):
+        return b""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    except OSError as error:
+        raise ModelError(f"{path}: {error.strerror}") from error
+    if hasattr(mmap, "MADV_DONTNEED"):
+        reference = weakref.ref(mapping)
+        _residency.maps[id(reference)] = reference
+    return mapping
+
+
+class MappedFile:
+    """A read-only file, or bytes, that keeps few of its pages resident however much is read.
+
+    It stays mapped for as long as a tensor or an array refers to it.
+    """
+
+    _position = 0
+
+    def __init__(self, data: mmap.mmap | bytes) -> None:
+        self.memory = memoryview(data)
+
+    @classmethod
+    def open(cls, path: str) -> MappedFile:
+        return cls(map_file(path))
+
+    def view(self, start: int, stop: int) -> memoryview:
+        self.will_read(start, stop)
+        return self.memory[start:stop]
+
+    def will_read(self, start: int, stop: int) -> None:
+        jump = abs(start - self._position)
+        self._position = stop
+        self.touch(stop - start + (jump if jump < _PAGE_RUN_BYTES else _PAGE_RUN_BYTES))
+
+    @staticmethod
+    def touch(nbytes: int) -> None:
+        """Count bytes about to be read. Views stay valid when their pages are given back."""
+        if _residency.touched > RESIDENT_BYTES:
+            _residency.release()
+        _residency.touched += nbytes
+
+
+class Stored(Tensor):
+    """C-ordered little-endian data at an offset in a file."""
+
+    __slots__ = ("file", "offset")
+
+    def __init__(self, shape: Shape, dtype: DType, file: MappedFile, offset: int, name: str = "") -> None:
+        # No call to Tensor.__init__: a model can have a hundred thousand of these.
+        self.name = name
+        self.shape = shape
+        self.dtype = dtype
+        self.size = prod(shape)
+        self.file = file
+        self.offset = offset
+
+    def pieces(self) -> Iterable[Piece]:
+        start = self.offset
+        stop = start + self.size * self.dtype.itemsize
+        if stop - start <= BLOCK_BYTES:
+            return (self.file.view(start, stop),)
+        return (self.file.view(at, min(at + BLOCK_BYTES, stop)) for at in range(start, stop, BLOCK_BYTES))
+
+    def raw(self) -> Array:
+        self.file.will_read(self.offset, self.offset + self.size * self.dtype.itemsize)
+        return self.untracked()
+
+    def untracked(self) -> Array:
+        """The array, for a caller that reports what it reads to `MappedFile.touch` itself."""
+        import numpy as np
+
+        return np.frombuffer(self.file.memory, self.dtype.storage, self.size, self.offset).reshape(self.shape)
