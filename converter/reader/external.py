@@ -1,0 +1,115 @@
+"""External data files: kept inside the model's folder, checked, and mapped on first use."""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from collections.abc import Mapping
+from functools import cached_property
+
+from converter.errors import ModelError
+from converter.reader.diagnosis import placeholder_cause
+from converter.tensor import MappedFile
+from converter.tensor.stored import map_file, regular_file_size
+
+# Each mapping holds a file descriptor, and some models have a file for every tensor.
+_MOST_MAPPED = 64
+_LARGEST_PLACEHOLDER_BYTES = 1024
+
+
+class ExternalData:
+    """The data files that one model refers to."""
+
+    def __init__(self, label: str, folder: str | None, model_path: str | None) -> None:
+        self._label = label
+        self._folder = folder
+        # In the Hugging Face cache, the model and its data are both links into another folder.
+        homes = [] if folder is None else [folder]
+        homes += [os.path.dirname(os.path.realpath(model_path))] if model_path else []
+        self._homes = [os.path.join(os.path.realpath(home), "") for home in homes]
+        self._mapped: deque[ExternalFile] = deque()
+        self.files: dict[str, ExternalFile] = {}
+
+    def locate(self, name: str, entries: Mapping[str, str], nbytes: int) -> tuple[ExternalFile, int]:
+        """The file and the offset of a tensor's data."""
+        where = f"{self._label}: tensor {name!r}"
+        location = entries.get("location", "")
+        if not location or "\0" in location:
+            raise ModelError(f"{where}: its external data has no usable location")
+        offset, length = (_byte_count(entries, field, where) for field in ("offset", "length"))
+        if length not in (0, nbytes):
+            raise ModelError(
+                f"{where}: its external data is {length:,} bytes, but its shape needs {nbytes:,}"
+            )
+        file = self.files.get(location) or self._add(location, where)
+        if offset + nbytes >= file.needed_bytes:
+            file.needed_bytes, file.where = offset + nbytes, where
+        if entries.get("checksum"):
+            file.checksums.add(entries["checksum"].lower())
+        return file, offset
+
+    def _add(self, location: str, where: str) -> ExternalFile:
+        path = None
+        if self._folder is not None:
+            path = os.path.join(self._folder, location)
+            inside = os.path.join(os.path.realpath(path), "").startswith(tuple(self._homes))
+            if os.path.isabs(location) or not inside:
+                problem = "is absolute or leads outside the model's folder"
+                raise ModelError(f"{where}: the external data path {location!r} {problem}")
+        file = self.files[location] = ExternalFile(location, path, self._mapped)
+        return file
+
+
+class ExternalFile(MappedFile):
+    def __init__(self, location: str, path: str | None, mapped: deque[ExternalFile]) -> None:
+        self.location = location
+        self.path = path
+        self.needed_bytes = 0
+        self.where = ""
+        self.checksums: set[str] = set()
+        self._mapped = mapped
+
+    @cached_property
+    def memory(self) -> memoryview:  # type: ignore[override]
+        path = self.check()
+        if self.checksums:
+            self._verify_checksums(path)
+        self._mapped.append(self)
+        if len(self._mapped) > _MOST_MAPPED:
+            vars(self._mapped.popleft()).pop("memory", None)
+        return memoryview(map_file(path))
+
+    def check(self) -> str:
+        """The path, once the file is known to be there and long enough. No weights are read."""
+        if self.path is None:
+            raise self._error("cannot be found from bytes alone; pass its folder to load()")
+        if not os.path.exists(self.path):
+            raise self._error("is missing; it belongs beside the model")
+        size = regular_file_size(self.path)
+        if size < self.needed_bytes or size <= _LARGEST_PLACEHOLDER_BYTES:
+            cause = placeholder_cause(map_file(self.path)[:_LARGEST_PLACEHOLDER_BYTES])
+            if size < self.needed_bytes:
+                short = f"is too short (truncated?): it has {size:,} bytes of {self.needed_bytes:,}"
+                raise self._error(f"is {cause}" if cause else short)
+            if cause and size:
+                raise self._error(f"is {cause}")
+        return self.path
+
+    def _verify_checksums(self, path: str) -> None:
+        import hashlib
+
+        with open(path, "rb") as file:
+            actual = hashlib.file_digest(file, lambda: hashlib.sha1(usedforsecurity=False)).hexdigest()
+        if wrong := self.checksums - {actual}:
+            raise self._error(f"has the SHA-1 checksum {actual}, but the model states {min(wrong)!r}")
+        self.checksums = set()
+
+    def _error(self, cause: str) -> ModelError:
+        return ModelError(f"{self.where}: the external data file {self.path or self.location!r} {cause}")
+
+
+def _byte_count(entries: Mapping[str, str], field: str, where: str) -> int:
+    value = entries.get(field, "").strip() or "0"
+    if not (value.isascii() and value.isdigit() and len(value) < 20):
+        raise ModelError(f"{where}: its external data {field}, {value[:40]!r}, is not a byte count")
+    return int(value)

@@ -1,0 +1,91 @@
+"""Opens a model from a path or from bytes, and names the cause if it cannot."""
+
+from __future__ import annotations
+
+import os
+from typing import TypeAlias
+
+from converter.errors import ModelError, import_extra
+from converter.reader.diagnosis import other_format, placeholder_cause
+from converter.reader.model import Model
+from converter.reader.wire import Data, WireError
+from converter.tensor.stored import map_file
+from converter.text import elide
+
+ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Model
+
+TEXT_FORMS = {
+    **dict.fromkeys([".txtpb", ".textproto", ".prototxt", ".pbtxt"], "textproto"),
+    **dict.fromkeys([".json", ".onnxjson"], "json"),
+    **dict.fromkeys([".onnxtxt", ".onnxtext"], "onnxtxt"),
+}
+_STANDARD_DOMAINS = ("ai.onnx", "com.microsoft")
+_HEAD_BYTES = 1024
+
+
+def load(source: ModelSource, external_data: str | os.PathLike[str] | None = None) -> Model:
+    """Open an ONNX model, given as a path or as bytes, without reading its weights.
+
+    `external_data` is the folder that holds its data files; the default is the model's own folder.
+    """
+    if isinstance(source, Model):
+        return source
+    folder = None if external_data is None else os.path.abspath(external_data)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _decode(bytes(source), "<bytes>", None, folder)
+    label = path = os.fspath(source)
+    data = map_file(path)
+    if (form := TEXT_FORMS.get(os.path.splitext(path)[1].lower())) and not placeholder_cause(
+        data[:_HEAD_BYTES]
+    ):
+        data = _from_text(data, form, label)
+    return _decode(data, label, path, folder or os.path.join(os.getcwd(), os.path.dirname(path)))
+
+
+def _decode(data: Data, label: str, path: str | None, folder: str | None) -> Model:
+    head = data[:_HEAD_BYTES]
+    if cause := placeholder_cause(head):
+        raise ModelError(f"{label}: the file is {cause}")
+    # Every ONNX writer starts with the IR version.
+    starts_as_onnx = head[0] == 0x08
+    try:
+        model = Model(data, label, path, folder)
+    except (WireError, ModelError) as error:
+        if found := other_format(head):
+            cause = f"this is {found}, not an ONNX model"
+        elif isinstance(error, ModelError):
+            raise
+        elif not starts_as_onnx:
+            cause = "this is not an ONNX model"
+        elif error.wanted and error.position == len(data):
+            cause = f"the file is truncated: it has {len(data):,} bytes, and needs at least {error.wanted:,}"
+        else:
+            cause = f"the file is corrupt or truncated near byte {error.position:,}"
+        raise ModelError(f"{label}: {cause}") from error
+    _check_nothing_is_cut(model)
+    return model
+
+
+def _check_nothing_is_cut(model: Model) -> None:
+    """Functions come last in the file, and a cut between two fields is still valid protobuf."""
+    defined = {(function.domain, function.name) for function in model.functions}
+    local_domains = {domain for domain, _ in defined}
+    for node in model.all_nodes():
+        if not node.domain or node.domain.startswith(_STANDARD_DOMAINS):
+            continue
+        if not model.opsets or (node.domain in local_domains and (node.domain, node.op_type) not in defined):
+            missing = (
+                f"node {node.name!r} calls {f'{node.domain}.{node.op_type}'!r}, which it does not define"
+            )
+            raise ModelError(f"{model.label}: the file is truncated: {missing}")
+
+
+def _from_text(data: Data, form: str, label: str) -> bytes:
+    onnx = import_extra("onnx", "onnx", f"{label}: reading ONNX's {form} form")
+    try:
+        binary: bytes = onnx.load_model_from_string(data[:].decode("utf-8-sig"), form).SerializeToString()
+    except Exception as error:  # Each of the three parsers has its own error types.
+        raise ModelError(
+            f"{label}: this is not an ONNX model in {form} form: {elide(str(error), 200)}"
+        ) from error
+    return binary
