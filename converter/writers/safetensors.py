@@ -1,0 +1,62 @@
+"""safetensors, streamed. The library needs every tensor in memory at once, so it is not used here."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from converter.errors import OutputError
+from converter.tensor import DType
+from converter.writers.files import open_output
+from converter.writers.protocol import Contents, Writer
+
+# The 4- and 6-bit floats are left out: the format names them, but its loaders cannot read them back as is.
+TYPE_CODES = {
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{f"int{bits}": f"I{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"U{bits}" for bits in (8, 16, 32, 64)},
+    "bfloat16": "BF16",
+    "bool": "BOOL",
+    "complex64": "C64",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+METADATA_KEY = "__metadata__"
+MAX_HEADER_BYTES = 100_000_000
+
+
+class SafetensorsWriter(Writer):
+    suffixes = (".safetensors",)
+
+    def holds(self, dtype: DType) -> bool:
+        return dtype.name in TYPE_CODES
+
+    def escape(self, names: Collection[str]) -> Mapping[str, str]:
+        return {METADATA_KEY: "%5F_metadata__"} if METADATA_KEY in names else {}
+
+    def write(self, path: str, contents: Contents) -> None:
+        # Widest type first, after a padded header, leaves every tensor aligned.
+        tensors = dict(sorted(contents.tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+        table: dict[str, Any] = {METADATA_KEY: dict(contents.metadata)}
+        end = 0
+        for name, tensor in tensors.items():
+            start, end = end, end + tensor.size * tensor.dtype.itemsize
+            table[name] = {
+                "dtype": TYPE_CODES[tensor.dtype.name],
+                "shape": tensor.shape,
+                "data_offsets": (start, end),
+            }
+        header = json.dumps(table, separators=(",", ":"), ensure_ascii=False, check_circular=False).encode()
+        header += b" " * (-len(header) % 8)
+        if len(header) > MAX_HEADER_BYTES:
+            raise OutputError(
+                f"the header would pass safetensors' limit of {MAX_HEADER_BYTES:,} bytes; use shards"
+            )
+        with open_output(path, 8 + len(header) + end) as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            for _, block in contents.stream(tensors):
+                file.write(block)
