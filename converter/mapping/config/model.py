@@ -1,0 +1,62 @@
+"""A config, checked and typed. Every `where` is the file and line to name in a message."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from converter.mapping.patterns import Pattern
+from converter.tensor import DType, Tensor
+
+
+class Step(NamedTuple):
+    label: str
+    apply: Callable[[Tensor], Tensor]
+
+
+class Rule(NamedTuple):
+    where: str
+    sources: tuple[Pattern, ...]
+    targets: tuple[Pattern, ...] = ()
+    drop: bool = False
+    concat_axis: int | None = None
+    split_axis: int | None = None
+    split_sizes: tuple[int, ...] = ()
+    steps: tuple[Step, ...] = ()
+    optional: bool = False
+
+
+class LayerSetting(NamedTuple):
+    """What the target's version of one layer is like. None means: as in the ONNX model."""
+
+    where: str
+    selector: str
+    name: str | None = None
+    batchnorm: str | None = None
+    batchnorm_before: str | None = None
+    batchnorm_epsilon: float | None = None
+    bias: bool | None = None
+    affine: bool | None = None
+    flatten: tuple[int, ...] | None = None
+    fold: bool | None = None
+    stack_index: int | None = None
+    variant: str | None = None
+    drop: bool = False
+    expect: Mapping[str, Any] = MappingProxyType({})
+
+
+class Config(NamedTuple):
+    where: str = "the options"
+    path: str | None = None
+    layout: str | None = None
+    expect: Mapping[str, int] = MappingProxyType({})
+    layers: tuple[LayerSetting, ...] = ()
+    rules: tuple[Rule, ...] = ()
+    unmatched: str = "keep"
+    dtype: DType | None = None
+    dequantize: bool = False
+    fold_batchnorm: bool = False
+    batchnorm_epsilon: float | None = None
+    format: str | None = None
+    max_shard_size: int | None = None

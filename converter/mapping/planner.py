@@ -1,0 +1,51 @@
+"""Runs the three levels of mapping in order: weights, layout, rules."""
+
+from __future__ import annotations
+
+from converter.errors import ConfigError, ModelError
+from converter.mapping.config import Config
+from converter.mapping.plan import Plan
+from converter.mapping.rules import apply_rules
+from converter.reader import Model
+from converter.tensor import DType, Entry, ops
+
+
+def make_plan(model: Model, config: Config) -> Plan:
+    """Raises one ConfigError with every problem found."""
+    if not model.weights:
+        raise ModelError(f"{model.label}: the model has no weights to export")
+    problems: list[str] = []
+    plan = _first_plan(model, config, problems)
+    if len(model.tensors) > len(model.weights):
+        plan.left_out |= {name: "shape constant" for name in model.tensors if name not in model.weights}
+    apply_rules(plan, config, problems)
+    if not plan.entries and not problems:
+        problems.append(f"{model.label}: no weights are left to export")
+    if problems:
+        raise ConfigError(*problems)
+    if config.dtype:
+        _cast_floats(plan, config.dtype)
+    return plan
+
+
+def _first_plan(model: Model, config: Config, problems: list[str]) -> Plan:
+    if config.layout:
+        from converter.mapping.porting import port
+
+        return port(model, config, problems)
+    if config.layers or config.expect or config.fold_batchnorm or config.batchnorm_epsilon is not None:
+        wanted = "layers and batch-norm options need a layout"
+        raise ConfigError(f"{config.where}: {wanted}: add --layout pytorch, keras, flax, flax-linen or mlx")
+    if config.dequantize:
+        from converter.mapping.dequantizing import dequantize
+
+        return dequantize(model)
+    return Plan({name: Entry(tensor, (name,)) for name, tensor in model.weights.items()})
+
+
+def _cast_floats(plan: Plan, dtype: DType) -> None:
+    for name, entry in plan.entries.items():
+        tensor = entry.tensor
+        chosen_by_rule = any(step.startswith("cast ") for step in entry.steps)
+        if tensor.dtype.is_float and tensor.shape and tensor.dtype is not dtype and not chosen_by_rule:
+            plan.entries[name] = entry.then(ops.cast(tensor, dtype), f"cast to {dtype}")

@@ -1,0 +1,155 @@
+"""Applies a config's rules. The first that matches a name wins, and none sees another's output."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
+
+from converter.mapping.config import Config, Rule
+from converter.mapping.patterns import Pattern
+from converter.mapping.plan import Plan
+from converter.tensor import Entry, ops
+from converter.text import listed, suggestion
+
+_MOST_SUGGESTIONS = 20
+
+
+class RuleIndex:
+    """Finds a name's rule by its literal prefix, so that many rules cost no more than a few."""
+
+    def __init__(self, rules: Sequence[Rule]) -> None:
+        self._by_prefix: dict[str, list[tuple[int, int, Pattern]]] = {}
+        for number, rule in enumerate(rules):
+            for position, pattern in enumerate(rule.sources):
+                self._by_prefix.setdefault(pattern.prefix, []).append((number, position, pattern))
+        self._lengths = sorted({len(prefix) for prefix in self._by_prefix})
+
+    def first(self, name: str) -> tuple[int, int, dict[str, str]] | None:
+        """The rule's number, which of its patterns matched, and the captures."""
+        lists = [found for n in self._lengths if n <= len(name) and (found := self._by_prefix.get(name[:n]))]
+        for number, position, pattern in lists[0] if len(lists) == 1 else sorted(chain(*lists)):
+            if (captures := pattern.match(name)) is not None:
+                return number, position, captures
+        return None
+
+
+class _Group:
+    """The names that one rule takes together: a single name, or the parts of a concat."""
+
+    def __init__(self, rule: Rule, captures: dict[str, str]) -> None:
+        self.rule = rule
+        self.captures = captures
+        self.names: dict[int, str] = {}
+
+
+def apply_rules(plan: Plan, config: Config, problems: list[str]) -> None:
+    if not config.rules and config.unmatched == "keep":
+        return
+    before, plan.entries = plan.entries, {}
+    origins: dict[str, tuple[str, Rule | None]] = {}
+    unmatched = []
+
+    def emit(name: str, entry: Entry, origin: str, rule: Rule | None) -> None:
+        if name in origins:
+            other, other_rule = origins[name]
+            where = (rule or other_rule or config).where
+            problems.append(f"{where}: {origin!r} and {other!r} would both be written as {name!r}")
+        origins[name] = origin, rule
+        plan.entries[name] = entry
+
+    for item in _group(before, config.rules, problems):
+        if isinstance(item, str):
+            unmatched.append(item)
+            if config.unmatched == "drop":
+                plan.left_out |= dict.fromkeys(before[item].sources, "matched by no rule")
+            else:
+                emit(item, before[item], item, None)
+        elif item.rule.drop:
+            for name in item.names.values():
+                plan.left_out |= dict.fromkeys(before[name].sources, "dropped by a rule")
+        else:
+            origin = next(iter(item.names.values()))
+            try:
+                for name, entry in _outputs(item, before):
+                    emit(name, entry, origin, item.rule)
+            except ValueError as error:
+                problems.append(f"{item.rule.where}: {origin!r} {list(before[origin].tensor.shape)}: {error}")
+    if unmatched and config.unmatched == "error":
+        problems.append(
+            f"{config.where}: `unmatched` is `error`, and no rule matches {listed(unmatched, 20)}"
+        )
+
+
+def _group(entries: Mapping[str, Entry], rules: Sequence[Rule], problems: list[str]) -> list[str | _Group]:
+    index = RuleIndex(rules)
+    items: list[str | _Group] = []
+    joins: dict[tuple[int, frozenset[tuple[str, str]]], _Group] = {}
+    used = set()
+    for name in entries:
+        found = index.first(name)
+        if found is None:
+            items.append(name)
+            continue
+        number, position, captures = found
+        rule = rules[number]
+        joined = rule.concat_axis is not None
+        used.add((number, 0 if joined else position))
+        group = _Group(rule, captures)
+        if joined:
+            group = joins.setdefault((number, frozenset(captures.items())), group)
+        if not group.names:
+            items.append(group)
+        if (other := group.names.setdefault(position, name)) != name:
+            problems.append(f"{rule.where}: {other!r} and {name!r} both want the same place in the concat")
+    dead = [
+        (rule, pattern)
+        for number, rule in enumerate(rules)
+        for position, pattern in enumerate(rule.sources if rule.concat_axis is None else rule.sources[:1])
+        if not rule.optional and (number, position) not in used
+    ]
+    for count, (rule, pattern) in enumerate(dead):
+        hint = _why_dead(pattern, entries, index, rules) if count < _MOST_SUGGESTIONS else ""
+        problems.append(f"{rule.where}: {pattern.text!r} matches nothing{hint}")
+    return items
+
+
+def _why_dead(pattern: Pattern, names: Mapping[str, Entry], index: RuleIndex, rules: Sequence[Rule]) -> str:
+    for name in names:
+        if pattern.match(name) is not None and (winner := index.first(name)):
+            return f" that is left: {name!r} is taken by the rule at {rules[winner[0]].where}"
+    if "*" in pattern.prefix:
+        return "; `*` is no wildcard here: use {x} for one segment, or {x:**} for anything"
+    sample = (
+        pattern.text
+        if pattern.text.startswith("regex:")
+        else pattern.fill(dict.fromkeys(pattern.captures, "0"))
+    )
+    return suggestion(sample, names)
+
+
+def _outputs(group: _Group, entries: Mapping[str, Entry]) -> Iterator[tuple[str, Entry]]:
+    rule = group.rule
+    first = next(iter(group.names.values()))
+    results = [entries[first]]
+    if rule.concat_axis is not None:
+        if missing := [pattern.text for at, pattern in enumerate(rule.sources) if at not in group.names]:
+            raise ValueError(f"the concat finds no partner for it in {listed(missing)}")
+        parts = [entries[name] for _, name in sorted(group.names.items())]
+        joined = ops.concat([part.tensor for part in parts], rule.concat_axis)
+        results = [parts[0].merged(joined, f"concat on axis {rule.concat_axis}", *parts[1:])]
+    if rule.split_axis is not None:
+        whole = results[0]
+        tensors = ops.split(whole.tensor, rule.split_axis, rule.split_sizes or len(rule.targets))
+        results = [
+            whole.then(tensor, f"split on axis {rule.split_axis}, part {number} of {len(tensors)}")
+            for number, tensor in enumerate(tensors, start=1)
+        ]
+    for step in rule.steps:
+        try:
+            results = [entry.then(step.apply(entry.tensor), step.label) for entry in results]
+        except ValueError as error:
+            raise ValueError(f"{step.label}: {error}") from error
+    names = [target.fill(group.captures) for target in rule.targets] or [first]
+    if "" in names:
+        raise ValueError("its new name would be empty")
+    return zip(names, results)

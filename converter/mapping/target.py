@@ -1,0 +1,56 @@
+"""What is known of the user's own model: the same record for a template and for a live model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from converter.tensor import DType, Shape
+
+
+class Slot(NamedTuple):
+    """One tensor that the target expects.
+
+    `key` is what the output must call it. `name` is the dotted path of its module and then the
+    framework's name for the parameter, as in `layer1.0.conv1.kernel`. An `optional` slot is a live
+    model's buffer that may keep its value.
+    """
+
+    key: str
+    name: str
+    shape: Shape
+    dtype: DType
+    optional: bool = False
+
+
+class Module(NamedTuple):
+    """A live layer. `kind` is one of `layers.KINDS`, or None for a class that is not the framework's own.
+
+    `attributes` are in ONNX's terms: strides, dilations, group, pads or auto_pad, output_padding, epsilon,
+    groups. `variant` names the layout's variant, where the framework has several classes for one kind.
+    """
+
+    kind: str | None
+    attributes: Mapping[str, Any] = MappingProxyType({})
+    variant: str | None = None
+
+
+class Call(NamedTuple):
+    """One call of a live module. Calls with equal `input_id` were given the very same array."""
+
+    path: str
+    input_id: int
+
+
+class Target(NamedTuple):
+    """`slots` are in definition order if `modules` is filled, as it is for a live model.
+
+    `trace` runs a live model once and lists its calls in order, or gives None if it cannot be run.
+    """
+
+    label: str
+    layout: str | None
+    slots: Sequence[Slot]
+    modules: Mapping[str, Module] = MappingProxyType({})
+    trace: Callable[[], Sequence[Call] | None] | None = None

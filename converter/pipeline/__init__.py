@@ -1,0 +1,1 @@
+"""Runs a Plan. Files, threads and progress are handled here, so that no writer has to."""

@@ -1,0 +1,70 @@
+"""Writes a plan's tensors to their files."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+
+from converter.errors import OutputError, WeightportError
+from converter.mapping.plan import Plan
+from converter.pipeline import shards
+from converter.pipeline.staging import check_replaceable, staging_folder
+from converter.pipeline.stream import FileContents, Progress
+from converter.writers import Writer
+
+
+class Output:
+    """The files that a plan becomes. Making one checks that they may be written."""
+
+    def __init__(
+        self, plan: Plan, path: str, max_shard_size: int | None, inputs: Sequence[str], force: bool
+    ) -> None:
+        self._plan = plan
+        self._path = path
+        self._inputs = inputs
+        self._force = force
+        self._files = shards.divide(path, plan.tensors, max_shard_size)
+        self._sharded = len(self._files) > 1
+        self.paths = [*self._files, *([path + shards.INDEX_SUFFIX] if self._sharded else [])]
+        if self._sharded and plan.group_attributes:
+            raise OutputError(f"{path}: Keras cannot load this file in shards; leave out --max-shard-size")
+
+    def check(self) -> list[str]:
+        """The files that writing would replace."""
+        old = shards.old_files(self._path, self._sharded)
+        check_replaceable(old, self._inputs, self._force)
+        return old
+
+    def write(self, writer: Writer, metadata: Mapping[str, str], progress: Progress | None) -> None:
+        done, total = 0, self._plan.nbytes if progress else 0
+
+        def advance(nbytes: int) -> None:
+            nonlocal done
+            done += nbytes
+            if progress:
+                progress(done, total)
+
+        with staging_folder(self._path) as folder:
+            old = self.check()
+            advance(0)
+            for path, tensors in self._files.items():
+                with FileContents(
+                    tensors, metadata, self._plan.group_attributes, progress and advance
+                ) as contents:
+                    self._run_writer(writer, os.path.join(folder, os.path.basename(path)), contents)
+            if self._sharded:
+                with open(
+                    os.path.join(folder, os.path.basename(self.paths[-1])), "w", encoding="utf-8"
+                ) as file:
+                    file.write(shards.index_text(self._files))
+            shards.replace(folder, self.paths, old)
+
+    def _run_writer(self, writer: Writer, path: str, contents: FileContents) -> None:
+        try:
+            writer.write(path, contents)
+        except OutputError as error:
+            raise OutputError(f"{self._path}: {error}") from error
+        except (WeightportError, OSError):
+            raise
+        except Exception as error:  # A plugin, or the HDF5 library, can fail in any way.
+            raise OutputError(f"{self._path}: writing failed: {type(error).__name__}: {error}") from error

@@ -1,0 +1,108 @@
+"""An output as one file or as Hugging Face's shards, and how to replace either with either."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from converter.pipeline.staging import prepare_to_replace, signals_deferred
+from converter.tensor import Tensor
+
+INDEX_SUFFIX = ".index.json"
+_SPARE_PREFIX = "previous-"
+
+
+def divide(
+    output: str, tensors: Mapping[str, Tensor], most_bytes: int | None
+) -> dict[str, Mapping[str, Tensor]]:
+    """The tensors of each file, in order. A tensor larger than a shard gets one to itself."""
+    if most_bytes is None:
+        return {output: tensors}
+    shards: list[dict[str, Tensor]] = [{}]
+    used = 0
+    for name, tensor in tensors.items():
+        if shards[-1] and used + tensor.nbytes > most_bytes:
+            shards.append({})
+            used = 0
+        shards[-1][name] = tensor
+        used += tensor.nbytes
+    if len(shards) == 1:
+        return {output: tensors}
+    stem, suffix = os.path.splitext(output)
+    return {f"{stem}-{n:05}-of-{len(shards):05}{suffix}": shard for n, shard in enumerate(shards, start=1)}
+
+
+def index_text(files: Mapping[str, Mapping[str, Tensor]]) -> str:
+    total = sum(tensor.nbytes for tensors in files.values() for tensor in tensors.values())
+    weight_map = {name: os.path.basename(path) for path, tensors in files.items() for name in tensors}
+    return json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2) + "\n"
+
+
+def old_files(output: str, sharded: bool) -> list[str]:
+    """What an earlier run to this output left, in either form. Loaders would pick up a stale file."""
+    index = output + INDEX_SUFFIX
+    found = [path for path in (index, output) if os.path.lexists(path)]
+    if sharded or index in found:
+        parent, name = os.path.split(output)
+        stem, suffix = map(re.escape, os.path.splitext(name))
+        shard = re.compile(rf"({_SPARE_PREFIX})?{stem}-\d{{5,}}-of-\d{{5,}}{suffix}")
+        with suppress(FileNotFoundError):
+            found += [
+                os.path.join(parent, name)
+                for name in sorted(os.listdir(parent or "."))
+                if shard.fullmatch(name)
+            ]
+    return found
+
+
+def replace(folder: str, paths: Sequence[str], old: Sequence[str]) -> None:
+    """Move staged files to `paths`, the index last. Killed at any step, it leaves a whole output."""
+    staged = {path: os.path.join(folder, os.path.basename(path)) for path in paths}
+    for source in staged.values() if old and os.path.exists(old[0]) else ():
+        prepare_to_replace(source, old[0])
+    with signals_deferred():
+        spares = _step_aside(paths[-1], paths[:-1], folder) if len(paths) > 1 and paths[-1] in old else []
+        for path, source in staged.items():
+            os.replace(source, path)
+        for path in dict.fromkeys([*old, *spares]):
+            if path not in staged:
+                os.unlink(path)
+
+
+def _step_aside(index: str, needed: Sequence[str], folder: str) -> list[str]:
+    """Point the old index at second names for its shards, so that their first names are free."""
+    parent = os.path.dirname(index)
+    try:
+        with open(index, "rb") as file:
+            table = json.load(file)
+        busy = {os.path.basename(path) for path in needed if os.path.exists(path)} & {
+            *table["weight_map"].values()
+        }
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        os.unlink(index)  # It describes no output, so there is none to keep whole.
+        return []
+    for name in busy:
+        spare = os.path.join(parent, _SPARE_PREFIX + name)
+        with suppress(FileNotFoundError):
+            os.unlink(spare)
+        _duplicate(os.path.join(parent, name), spare)
+    table["weight_map"] = {
+        tensor: _SPARE_PREFIX + name if name in busy else name for tensor, name in table["weight_map"].items()
+    }
+    bridge = os.path.join(folder, "bridge")
+    with open(bridge, "w", encoding="utf-8") as file:
+        json.dump(table, file)
+    os.replace(bridge, index)
+    return [os.path.join(parent, _SPARE_PREFIX + name) for name in busy]
+
+
+def _duplicate(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Not every file system has hard links.
+        from shutil import copyfile
+
+        copyfile(source, target)

@@ -1,0 +1,178 @@
+"""Makes an output appear whole or not at all.
+
+Files are written in a hidden folder beside the output, and renamed into place. The folder's name
+follows from the output's, so a killed run leaves one at most, and the next run clears it.
+"""
+
+from __future__ import annotations
+
+import os
+import signal
+import stat
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from zlib import crc32
+
+from converter.errors import OutputError
+
+_LOCK = ".lock"
+
+
+def check_replaceable(paths: Iterable[str], inputs: Iterable[str], force: bool) -> None:
+    existing = [path for path in paths if os.path.lexists(path)]
+    protected = {_identity(path) for path in inputs if os.path.exists(path)} if existing else set()
+    for path in existing:
+        if os.path.exists(path):
+            if not os.path.isfile(path):
+                raise OutputError(
+                    f"{path}: this is {'a folder' if os.path.isdir(path) else 'no regular file'}"
+                )
+            if _identity(path) in protected:
+                raise OutputError(f"{path}: this is one of the inputs, and is never replaced")
+        if not force:
+            raise OutputError(f"{path}: the file exists; use --force to replace it")
+
+
+@contextmanager
+def staging_folder(output: str) -> Iterator[str]:
+    """An empty folder for this output's files. A second run to the same output waits for the first."""
+    parent, name = os.path.split(output)
+    encoded = os.fsencode(name)
+    folder = os.path.join(parent, f".{name if len(encoded) < 200 else crc32(encoded)}.partial")
+    try:
+        os.makedirs(parent or ".", exist_ok=True)
+        with _locked(folder):
+            _clear(folder)
+            yield folder
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        raise OutputError(f"{output}: cannot be written: {cause}") from error
+
+
+def publish(staged: str, path: str) -> None:
+    if os.path.exists(path):
+        prepare_to_replace(staged, path)
+    os.replace(staged, path)
+
+
+def prepare_to_replace(staged: str, old: str) -> None:
+    """Flush the new file, so that a power cut cannot lose both; and keep a private file private."""
+    with open(staged, "r+b") as file:
+        os.fsync(file.fileno())
+    mode, old_mode = stat.S_IMODE(os.stat(staged).st_mode), os.stat(old).st_mode
+    if (narrowed := mode & (old_mode | stat.S_IRWXU)) != mode:
+        os.chmod(staged, narrowed)
+
+
+def write_text(path: str, text: str, inputs: Iterable[str] = (), force: bool = False) -> None:
+    with staging_folder(path) as folder:
+        check_replaceable([path], inputs, force)
+        staged = os.path.join(folder, "text")
+        with open(staged, "w", encoding="utf-8", newline="\n") as file:
+            file.write(text)
+        publish(staged, path)
+
+
+@contextmanager
+def signals_deferred() -> Iterator[None]:
+    """Hold back Ctrl-C and SIGTERM over a few quick steps that belong together."""
+    received: list[int] = []
+    previous = {}
+    with suppress(ValueError):  # Only the main thread handles signals.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) is not None:
+                previous[number] = signal.signal(number, lambda caught, _: received.append(caught))
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        if received:
+            signal.raise_signal(received[0])
+
+
+@contextmanager
+def _locked(folder: str) -> Iterator[None]:
+    lock = os.path.join(folder, _LOCK)
+    while True:
+        descriptor, held = None, False
+        try:
+            with signals_deferred():
+                descriptor = _open_lock(folder, lock)
+                held = descriptor is not None and _acquire(descriptor, wait=False)
+            if descriptor is None:
+                continue
+            held = held or _acquire(descriptor, wait=True)
+            # The run that we waited for has removed its lock file.
+            if _is_open_as(lock, descriptor):
+                yield
+                return
+        finally:
+            if descriptor is not None:
+                with signals_deferred():
+                    _release(folder, lock, descriptor, held and _is_open_as(lock, descriptor))
+
+
+def _open_lock(folder: str, lock: str) -> int | None:
+    """None if another run removed the folder in the meantime."""
+    with suppress(FileExistsError):
+        os.mkdir(folder)
+    try:
+        status = os.lstat(folder)
+        if not stat.S_ISDIR(status.st_mode):
+            raise OutputError(f"{folder}: this is in the way of the temporary folder")
+        return os.open(lock, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
+    except FileNotFoundError:
+        return None
+
+
+def _acquire(descriptor: int, wait: bool) -> bool:
+    if sys.platform == "win32":
+        import msvcrt
+
+        while True:
+            with suppress(OSError):
+                msvcrt.locking(descriptor, msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
+                return True
+            if not wait:
+                return False
+    else:
+        import fcntl
+
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            return False
+        return True
+
+
+def _release(folder: str, lock: str, descriptor: int, ours: bool) -> None:
+    if ours:
+        with suppress(OSError):
+            _clear(folder)
+            os.unlink(lock)
+    os.close(descriptor)
+    if ours:
+        with suppress(OSError):
+            if sys.platform == "win32":  # There, an open file cannot be removed.
+                os.unlink(lock)
+            os.rmdir(folder)
+
+
+def _clear(folder: str) -> None:
+    for name in os.listdir(folder):
+        if name != _LOCK:
+            os.unlink(os.path.join(folder, name))
+
+
+def _is_open_as(path: str, descriptor: int) -> bool:
+    try:
+        return os.path.samestat(os.stat(path), os.fstat(descriptor))
+    except FileNotFoundError:
+        return False
+
+
+def _identity(path: str) -> tuple[int, int]:
+    status = os.stat(path)
+    return status.st_dev, status.st_ino

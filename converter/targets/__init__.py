@@ -1,0 +1,1 @@
+"""The user's own model: templates, live models, and verification."""
