@@ -1,0 +1,27 @@
+"""Tensor operations that also write themselves into a tensor's history."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from converter.tensor import Entry, ops
+
+
+def reshaped(entry: Entry, shape: Sequence[int]) -> Entry:
+    tensor = ops.reshape(entry.tensor, shape)
+    return entry if tensor is entry.tensor else entry.then(tensor, f"reshape {list(tensor.shape)}")
+
+
+def transposed(entry: Entry, order: Sequence[int] = (1, 0)) -> Entry:
+    if list(order) == sorted(order):
+        return entry
+    step = f"transpose {list(order)}"
+    tensor = ops.transpose(entry.tensor, order)
+    undoes = len(order) == 2 and entry.steps[-1:] == (step,)
+    return Entry(tensor, entry.sources, entry.steps[:-1]) if undoes else entry.then(tensor, step)
+
+
+def filled(like: Entry, value: float, shape: Sequence[int] | None = None) -> Entry:
+    """A new tensor with the type of `like`, and with its shape unless one is given."""
+    tensor = ops.full(like.tensor.shape if shape is None else tuple(shape), like.tensor.dtype, value)
+    return Entry(tensor, (), (f"fill with {value:.9g}",))

@@ -1,0 +1,173 @@
+"""Operations and the values between them, linked both ways."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from converter.errors import ConversionError
+from converter.reader import Node
+from converter.tensor import Entry
+
+# A length: known, a symbol that stands for one unknown length, or unknown.
+Dim: TypeAlias = int | str | None
+Dims: TypeAlias = tuple[Dim, ...]
+
+# What a node with nonsensical inputs or attributes raises. Such a node is simply not understood.
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError)
+# Operations that leave the meaning of their first input alone.
+TRANSPARENT = frozenset(["Identity", "Cast", "CastLike", "Dropout", "QuantizeLinear", "DequantizeLinear"])
+SHAPE_READERS = frozenset(["Shape", "Size"])
+
+_STRUCT_CODES = {"int64": "q", "int32": "i", "float16": "e", "float32": "f", "float64": "d"}
+_MOST_NUMBERS = 1024
+
+
+class Segment(NamedTuple):
+    """A run of features that was a feature map, flattened with its channels first."""
+
+    channels: int | None
+    positions: int | None
+
+
+class Value:
+    """`constant` is set if the value is fixed. `alias` is then the most telling name on the way to it.
+
+    `channel_axis` is set for a convolution's feature map, and `last_map` is the shape of the latest such
+    map that the value derives from. `segments` is set once a map has been flattened.
+    """
+
+    producer: Op | None = None
+    constant: Entry | None = None
+    alias = ""
+    cost = 0
+    shape: Dims | None = None
+    dims: Sequence[Dim] | None = None
+    is_output = False
+    channel_axis: int | None = None
+    last_map: Dims | None = None
+    map_is_lost = False
+    segments: tuple[Segment, ...] | None = None
+    flattened_channels_last = False
+
+    def __init__(self, name: str, constant: Entry | None = None, alias: str = "") -> None:
+        self.name = name
+        self.consumers: list[Op] = []
+        if constant:
+            self.constant, self.shape, self.alias = constant, constant.tensor.shape, alias or name
+
+    def __bool__(self) -> bool:
+        return self is not ABSENT
+
+    @property
+    def weight(self) -> Entry:
+        if self.constant is None:
+            raise ValueError("the value is not constant")
+        return self.constant
+
+    @property
+    def rank(self) -> int | None:
+        return None if self.shape is None else len(self.shape)
+
+    def numbers(self) -> tuple[Any, ...]:
+        """The elements of a small constant."""
+        tensor = self.weight.tensor
+        if tensor.size > _MOST_NUMBERS:
+            raise ValueError("the constant is too large to be a setting")
+        try:
+            if code := _STRUCT_CODES.get(tensor.dtype.name):
+                return struct.unpack(f"<{tensor.size}{code}", b"".join(tensor.blocks()))
+            return tuple(tensor.numpy().ravel().tolist())
+        except ConversionError as error:
+            raise ValueError(str(error)) from error
+
+    def scalar(self) -> float | None:
+        return self.numbers()[0] if self.constant and self.constant.tensor.size == 1 else None
+
+    def readers(self) -> list[Op]:
+        """The consumers that use the data, and not just its shape."""
+        return [op for op in self.consumers if op.type not in SHAPE_READERS]
+
+    def sole_reader(self, passing: Container[str] = TRANSPARENT) -> tuple[Op, Value] | None:
+        """The only operation that uses this value, looking past the `passing` ones; and what it reads."""
+        value = self
+        while not value.is_output and len(readers := value.readers()) == 1:
+            if readers[0].type not in passing or readers[0].input(0) is not value:
+                return readers[0], value
+            value = readers[0].output
+        return None
+
+    def origin(self, passing: Container[str] = TRANSPARENT) -> Value:
+        """This value as it was before any `passing` operations."""
+        value = self
+        while value.producer and value.producer.type in passing and value.producer.input(0):
+            value = value.producer.input(0)
+        return value
+
+    def made_by(self, *types: str) -> Op | None:
+        producer = self.origin().producer
+        return producer if producer and producer.type in types else None
+
+
+ABSENT = Value("")
+
+
+class Op:
+    """A node in its place in the flow. `type` starts as the node's op type, and may be simplified."""
+
+    def __init__(self, node: Node, attributes: Mapping[str, Any], opset: int, top_level: bool) -> None:
+        self.node = node
+        self.name = node.name
+        self.type = node.op_type
+        self.attributes = attributes
+        self.opset = opset
+        self.top_level = top_level
+        self.index = 0
+        self.inputs: list[Value] = []
+        self.outputs: list[Value] = []
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    def input(self, position: int) -> Value:
+        return self.inputs[position] if position < len(self.inputs) else ABSENT
+
+    def other(self, value: Value) -> Value:
+        """The other operand of a binary operation."""
+        return self.input(1) if self.input(0) is value else self.input(0)
+
+    def setting(self, name: str, position: int) -> Sequence[Any] | None:
+        """A list that older opsets give as an attribute, and newer ones as an input."""
+        if not (value := self.input(position)):
+            stated: Sequence[Any] | None = self.attributes.get(name)
+            return stated
+        return value.numbers() if value.dims is None else value.dims
+
+    def rewire(self, op_type: str, inputs: list[Value]) -> None:
+        for value in dict.fromkeys(filter(None, self.inputs)):
+            if value.constant is None:
+                value.consumers.remove(self)
+        self.type = op_type
+        self.connect(inputs)
+
+    def connect(self, inputs: list[Value]) -> None:
+        self.inputs = inputs
+        for value in dict.fromkeys(filter(None, inputs)):
+            if value.constant is None:
+                value.consumers.append(self)
+
+
+class Flow:
+    """`ops` is in execution order, and leaves out the operations that only derive constants.
+
+    `dequantized` holds the float form of each quantised tensor, by its name and in its stored axis order.
+    `problems` names the quantised weights that have no float form.
+    """
+
+    def __init__(self) -> None:
+        self.ops: list[Op] = []
+        self.inputs: list[Value] = []
+        self.dequantized: dict[str, Entry] = {}
+        self.problems: list[str] = []

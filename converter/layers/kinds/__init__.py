@@ -1,0 +1,21 @@
+"""Recognisers, one file for each family of layers. A new kind adds its op types to `RECOGNISERS`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from converter.layers.flow import Op
+from converter.layers.kinds import conv, decomposed_norms, embedding, linear, norms, prelu, recurrent
+from converter.layers.kinds.found import Found
+
+RECOGNISERS: dict[str, Callable[[Op], Iterable[Found]]] = {
+    **conv.RECOGNISERS,
+    **linear.RECOGNISERS,
+    **norms.RECOGNISERS,
+    **decomposed_norms.RECOGNISERS,
+    **prelu.RECOGNISERS,
+    **embedding.RECOGNISERS,
+    **recurrent.RECOGNISERS,
+}
+
+__all__ = ["RECOGNISERS", "Found"]

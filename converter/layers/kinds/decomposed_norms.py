@@ -1,0 +1,137 @@
+"""Norms that an exporter wrote out as arithmetic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from converter.layers.flow import Op, Value
+from converter.layers.flow.shapes import axes_of
+from converter.layers.flow.values import TRANSPARENT
+from converter.layers.entries import filled, reshaped
+from converter.layers.kinds.found import Found, channel_axis, constant_operand, vector_axis
+from converter.layers.kinds.norms import short_float, take_affine
+from converter.layers.names import own_name
+from converter.tensor import ops
+
+_REARRANGING = TRANSPARENT | {"Reshape", "Expand", "Unsqueeze", "Squeeze"}
+_ASSUMED_EPSILON = 1e-5
+
+
+def _from_root(op: Op) -> Iterator[Found]:
+    """Every such norm takes the square root of a mean square plus epsilon. Start there."""
+    exponent = op.input(1).scalar() if op.type == "Pow" else 0.5
+    add = op.input(0).origin(_REARRANGING).made_by("Add")
+    if add is None or exponent not in (0.5, -0.5):
+        return
+    variance, epsilon = sorted(add.inputs, key=lambda value: value.constant is not None)
+    moment = _second_moment(variance)
+    if moment is None or epsilon.scalar() is None:
+        return
+    reduction, data, centred = moment
+    found = Found("layer_norm" if centred else "rms_norm", op, data, epsilon=short_float(epsilon.numbers()[0]))
+    if not _follow_division(found, inverted=exponent < 0):
+        return
+    take_affine(found, TRANSPARENT | {"Reshape"})
+    if found.layer.tensors:
+        if centred:
+            _tell_kind(found, reduction)
+        yield found
+
+
+def _second_moment(value: Value, centred: bool = False) -> tuple[Op, Value, bool] | None:
+    """The reduction behind a variance, the value that it is taken of, and whether the mean is removed."""
+    op = value.origin(_REARRANGING).producer
+    if op is None:
+        return None
+    variables = [operand for operand in op.inputs if operand and not operand.constant]
+    if op.type in ("Max", "Relu", "Clip", "Mul", "Div") and len(variables) == 1:
+        return _second_moment(variables[0], centred)
+    if op.type == "Sub":  # The mean of squares, less the square of the mean.
+        return _second_moment(op.input(0), centred=True)
+    square = op.input(0).made_by("Pow", "Mul") if op.type in ("ReduceMean", "ReduceSum", "GlobalAveragePool") else None
+    if square is None or not (square.input(1).scalar() == 2 if square.type == "Pow" else square.input(0) is square.input(1)):
+        return None
+    difference = square.input(0).made_by("Sub")
+    if difference and _is_mean_of(difference.input(1), difference.input(0)):
+        return op, difference.input(0).origin(), True
+    return op, square.input(0).origin(), centred
+
+
+def _is_mean_of(mean: Value, data: Value) -> bool:
+    op = mean.origin(_REARRANGING | {"Mul", "Div"}).producer
+    averages = op is not None and op.type in ("ReduceMean", "ReduceSum", "GlobalAveragePool")
+    return averages and op is not None and op.input(0).origin(_REARRANGING) is data.origin(_REARRANGING)
+
+
+def _follow_division(found: Found, inverted: bool) -> bool:
+    """Move the layer's output on to the normalised data. The weight may be multiplied in on the way."""
+    while reader := found.output.sole_reader(_REARRANGING):
+        op, value = reader
+        other = op.other(value)
+        found.extend(op)
+        if op.type == "Reciprocal" or (op.type == "Div" and other.scalar() == 1):
+            inverted = True
+        elif op.type != ("Mul" if inverted else "Div"):
+            return False
+        elif other.constant and other.weight.tensor.size > 1:
+            found.take("weight", other, [-1] if vector_axis(op, other) else None)
+            found.affine_axis = vector_axis(op, other)
+        else:
+            return other.constant is None
+    return _follow_shifted_product(found)
+
+
+def _follow_shifted_product(found: Found) -> bool:
+    """TensorFlow computes x * scale + (bias - mean * scale)."""
+    after = [op.output.sole_reader() for op in found.output.readers() if op.type == "Mul"]
+    by_type = {reader[0].type: reader[0] for reader in after if reader}
+    if by_type.keys() != {"Add", "Sub"} or "weight" not in found.layer.tensors:
+        return False
+    found.take("bias", by_type["Sub"].input(0), found.layer.tensors["weight"].tensor.shape).extend(by_type["Sub"])
+    found.extend(by_type["Add"])
+    return True
+
+
+def _tell_kind(found: Found, reduction: Op) -> None:
+    """A layer norm averages over its weight's axis, an instance norm does not, and a group norm regroups."""
+    data, layer = found.input, found.layer
+    if data.rank is None or found.affine_axis is None:
+        return
+    reduced = range(2, data.rank) if reduction.type == "GlobalAveragePool" else axes_of(reduction, data.rank) or ()
+    grouping = data.made_by("Reshape")
+    kept = [data.shape[axis] for axis in range(1, data.rank) if axis not in reduced and data.shape]
+    regrouped = grouping is not None and found.output.origin(TRANSPARENT | {"Add", "Mul"}).made_by("Reshape")
+    if grouping and len(kept) == 1 and isinstance(kept[0], int) and (regrouped or grouping.input(0).rank == data.rank - 1):
+        layer.kind, layer.attributes["groups"] = "group_norm", kept[0]
+        layer.tensors = {role: reshaped(entry, [-1]) for role, entry in layer.tensors.items()}
+        found.input = grouping.input(0)
+    elif reduced and data.rank + found.affine_axis not in reduced:
+        layer.kind = "instance_norm"
+
+
+def _frozen_batch_norm(op: Op) -> Iterator[Found]:
+    """(x - mean) / deviation * weight + bias on a feature map, or what is left of it after folding."""
+    data, constant = sorted(op.inputs, key=lambda value: value.constant is not None)
+    axis = channel_axis(data)
+    if axis is None or vector_axis(op, constant) != axis or (op.type == "Sub" and data is not op.input(0)):
+        return
+    found = Found("batch_norm", op, data, epsilon=_ASSUMED_EPSILON, momentum=0.9)
+    steps = {op.type: constant}
+    for op_type in ("Div", "Mul", "Add")[2 * (op.type == "Mul") :]:
+        step = constant_operand(found.output, op_type, TRANSPARENT)
+        if step and vector_axis(step[0], step[2]) == axis and (op_type != "Div" or step[0].input(1) is step[2]):
+            steps[op_type] = step[2]
+            found.extend(step[0])
+    # A scale and a shift that have kept their own names are the model's own parameters.
+    unfolded = len(steps) > 2 or not any(own_name(value.alias) for value in steps.values())
+    if "Mul" not in steps or "Add" not in steps or not unfolded:
+        return
+    tensors = found.take("weight", steps["Mul"], [-1]).take("bias", steps["Add"], [-1]).layer.tensors
+    found.take("mean", steps.get("Sub", Value("", filled(tensors["weight"], 0))), [-1])
+    deviation = reshaped(steps["Div"].weight, [-1]) if "Div" in steps else filled(tensors["weight"], 1)
+    variance = ops.calculate(lambda root: root * root - _ASSUMED_EPSILON, deviation.tensor)
+    tensors["variance"] = deviation.then(variance, "square, less epsilon")
+    yield found
+
+
+RECOGNISERS = {"Sqrt": _from_root, "Pow": _from_root, "Sub": _frozen_batch_norm, "Mul": _frozen_batch_norm}

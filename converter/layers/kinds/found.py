@@ -1,0 +1,63 @@
+"""A layer in its place in the flow, and the help that recognisers share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from converter.layers.entries import reshaped
+from converter.layers.flow import Op, Value
+from converter.layers.layer import Layer
+
+
+class Found:
+    """`ops` are the layer's operations, the main one first. `aliases` are its weights' ONNX names, by role.
+
+    `repeats` is the earlier use, if this is the same layer called again. `neutral` holds constants that the
+    exporter added and that change nothing. `affine_axis` is the axis, from the end, of a norm's weight.
+    """
+
+    def __init__(self, kind: str, op: Op, reads: Value, **attributes: Any) -> None:
+        self.layer = Layer(kind, op.node.op_type, {}, attributes)
+        self.ops = [op]
+        self.input = reads
+        self.output = op.output
+        self.aliases: dict[str, str] = {}
+        self.repeats: Found | None = None
+        self.neutral: list[Value] = []
+        self.affine_axis: int | None = None
+
+    def take(self, role: str, value: Value, shape: Sequence[int] | None = None) -> Found:
+        """Give the layer a constant, if it is present. Raises ValueError if it is computed or misshapen."""
+        if value:
+            self.layer.tensors[role] = value.weight if shape is None else reshaped(value.weight, shape)
+            self.aliases[role] = value.alias
+        return self
+
+    def extend(self, op: Op) -> None:
+        self.ops.append(op)
+        self.output = op.output
+
+
+def vector_axis(op: Op, constant: Value) -> int | None:
+    """The axis, counted from the end, along which a constant operand varies; None if that is not one axis."""
+    shape = constant.constant.tensor.shape if constant.constant else ()
+    axes = [axis - len(shape) for axis, length in enumerate(shape) if length > 1]
+    if len(axes) != 1 or not constant.weight.tensor.dtype.is_float:
+        return None
+    if op.opset < 7 and "axis" in op.attributes and op.output.rank:
+        return int(axes[0] + len(shape) + op.attributes["axis"] - op.output.rank)
+    return axes[0]
+
+
+def channel_axis(value: Value) -> int | None:
+    """A feature map's channel axis, counted from the end."""
+    return None if value.channel_axis is None or value.rank is None else value.channel_axis - value.rank
+
+
+def constant_operand(value: Value, op_type: str, passing: frozenset[str]) -> tuple[Op, Value, Value] | None:
+    """If only an `op_type` with a constant uses `value`: that op, what it reads, and the constant."""
+    found = value.sole_reader(passing)
+    if found is None or found[0].type != op_type or not (constant := found[0].other(found[1])).constant:
+        return None
+    return (*found, constant) if constant.weight.tensor.shape else None

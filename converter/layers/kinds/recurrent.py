@@ -1,0 +1,38 @@
+"""LSTM, GRU and RNN."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from converter.layers.flow import Op
+from converter.layers.kinds.found import Found
+
+GATES = {"lstm": 4, "gru": 3, "rnn": 1}
+DEFAULT_ACTIVATIONS = {"lstm": ("Sigmoid", "Tanh", "Tanh"), "gru": ("Sigmoid", "Tanh"), "rnn": ("Tanh",)}
+
+
+def _recurrent(op: Op) -> Iterator[Found]:
+    kind, stated = op.type.lower(), op.attributes
+    directions, _, hidden = op.input(2).weight.tensor.shape
+    rows = GATES[kind] * hidden
+    found = Found(
+        kind,
+        op,
+        op.input(0),
+        hidden_size=hidden,
+        direction=stated.get("direction", "forward"),
+        activations=tuple(name.capitalize() for name in stated.get("activations", DEFAULT_ACTIVATIONS[kind])),
+        clip=stated.get("clip"),
+    )
+    found.take("input", op.input(1), [directions, rows, -1]).take("hidden", op.input(2), [directions, rows, hidden])
+    found.take("bias", op.input(3), [directions, 2 * rows])
+    if kind == "gru":
+        found.layer.attributes["linear_before_reset"] = stated.get("linear_before_reset", 0)
+    if kind == "lstm":
+        found.layer.attributes["input_forget"] = stated.get("input_forget", 0)
+        found.take("peephole", op.input(7))
+    if "input" in found.layer.tensors and directions in (1, 2):
+        yield found
+
+
+RECOGNISERS = dict.fromkeys(["LSTM", "GRU", "RNN"], _recurrent)
