@@ -1,0 +1,37 @@
+"""Hugging Face's shard index: which file holds each tensor."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Callable
+
+from converter.checkpoints.checkpoint import Checkpoint, damage_named, is_text_table
+from converter.errors import ModelError
+from converter.tensor import MappedFile
+
+
+def read(path: str, file: MappedFile, open_shard: Callable[[str], Checkpoint]) -> Checkpoint:
+    with damage_named(path, "the index"):
+        homes = json.loads(bytes(file.memory))["weight_map"]
+        if not homes or not is_text_table(homes):
+            raise ValueError("its weight_map does not map tensors to files")
+    names = dict.fromkeys(homes.values())
+    for name in names:
+        if re.search(r"[/\\]|\A[A-Za-z]:", name):
+            raise ModelError(f"{path}: the shard {name!r} is not a file in the index's own folder")
+    shards = {name: open_shard(os.path.join(os.path.dirname(path), name)) for name in names}
+    checkpoint = Checkpoint(path, next(iter(shards.values())).format)
+    for tensor, name in homes.items():
+        if tensor not in shards[name].tensors:
+            raise ModelError(f"{path}: tensor {tensor!r} is not in {name!r}, where the index puts it")
+        checkpoint.tensors[tensor] = shards[name].tensors[tensor]
+    for name, shard in shards.items():
+        for tensor in shard.tensors:
+            if tensor not in homes:
+                raise ModelError(f"{path}: {name!r} holds tensor {tensor!r}, which the index does not list")
+        checkpoint.files += shard.files
+        checkpoint.metadata |= shard.metadata
+        checkpoint.group_attributes |= shard.group_attributes
+    return checkpoint
