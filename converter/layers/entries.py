@@ -25,3 +25,8 @@ def filled(like: Entry, value: float, shape: Sequence[int] | None = None) -> Ent
     """A new tensor with the type of `like`, and with its shape unless one is given."""
     tensor = ops.full(like.tensor.shape if shape is None else tuple(shape), like.tensor.dtype, value)
     return Entry(tensor, (), (f"fill with {value:.9g}",))
+
+
+def is_filled_with(entry: Entry, value: float) -> bool:
+    """This reads the data, so it is for vectors."""
+    return bool((ops.values(entry.tensor) == value).all())

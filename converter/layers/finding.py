@@ -48,7 +48,17 @@ def find_layers(model: Model) -> Network:
         if use.input.shape is not None:
             layer.input_shape = tuple(dim if isinstance(dim, int) else None for dim in use.input.shape)
     name_layers(model, network.uses)
-    _account(model, network, {source for use in found for value in use.neutral if value.constant for source in value.weight.sources})
+    _account(
+        model,
+        network,
+        {
+            source
+            for use in found
+            for value in use.neutral
+            if value.constant
+            for source in value.weight.sources
+        },
+    )
     return network
 
 
@@ -70,7 +80,7 @@ def _account(model: Model, network: Network, neutral: set[str]) -> None:
     held = {source for use in network.uses for source in use.layer.sources}
     inside = {op for use in network.uses for op in use.ops}
     dequantized = network.flow.dequantized
-    factors = {source for entry in dequantized.values() for source in entry.sources[1:]}
+    factors = set(network.flow.factors())
     shared = set()
     for op in network.flow.ops:
         for value in op.inputs if op.type not in SHAPE_READERS else ():

@@ -42,7 +42,11 @@ def own_name(alias: str) -> str | None:
 
 def name_layers(model: Model, uses: Sequence[Found]) -> None:
     """Set each layer's name, and mark the uses that only call an earlier layer again."""
-    signature = dict(_SIGNATURE_ENTRY.findall(model.graph.metadata.get("pkg.torch.export.ExportedProgram.graph_signature", "")))
+    signature = dict(
+        _SIGNATURE_ENTRY.findall(
+            model.graph.metadata.get("pkg.torch.export.ExportedProgram.graph_signature", "")
+        )
+    )
     holders: dict[str, Found] = {}
     by_weights: dict[object, Found] = {}
     suffixes: dict[str, int] = {}
@@ -54,7 +58,9 @@ def name_layers(model: Model, uses: Sequence[Found]) -> None:
         # Equal norms may be separate layers that the exporter merged. Matrices are never equal by chance.
         is_matrix = any(entry.tensor.ndim > 1 for entry in layer.tensors.values())
         if twin is not use and (name in holders or (is_matrix and evidence in ("its scope", BY_NODE))):
-            use.repeats = holders[name] if name in holders and _identity(holders[name]) == _identity(use) else twin
+            use.repeats = (
+                holders[name] if name in holders and _identity(holders[name]) == _identity(use) else twin
+            )
             layer.name, layer.named_by = use.repeats.layer.name, use.repeats.layer.named_by
             if is_matrix or evidence not in ("its scope", BY_NODE):
                 continue
@@ -72,7 +78,9 @@ def name_layers(model: Model, uses: Sequence[Found]) -> None:
 def _identity(use: Found) -> object:
     tensors = use.layer.tensors.items()
     # Two layers may take different slices of the same stored tensors.
-    return use.layer.kind, *((role, entry.sources, entry.steps, entry.tensor.shape) for role, entry in tensors)
+    return use.layer.kind, *(
+        (role, entry.sources, entry.steps, entry.tensor.shape) for role, entry in tensors
+    )
 
 
 def _stack_on(below: Found, use: Found) -> bool:
@@ -108,7 +116,7 @@ def _candidates(use: Found, signature: Mapping[str, str]) -> Iterator[tuple[str,
 def _scope(node: str) -> str:
     """`/layer1/layer1.0/conv1/Conv` is `layer1.0.conv1`: a numbered child repeats its parent's name."""
     parts: list[str] = []
-    for part in node.split("/")[1:-1] if node.startswith("/") else ():
+    for part in node.partition(";")[0].split("/")[:-1]:
         if parts and part.startswith(f"{parts[-1]}."):
             parts.pop()
         parts.append(part)

@@ -48,7 +48,9 @@ class _Builder:
         self.flow = Flow()
         self._model = model
         self._opset = model.opsets.get("", model.opsets.get("ai.onnx", 1))
-        self._functions = {(function.domain, function.name, function.overload): function for function in model.functions}
+        self._functions = {
+            (function.domain, function.name, function.overload): function for function in model.functions
+        }
         self._inlined = 0
 
     def add_graph(self, graph: Graph, place: _Place) -> list[Value]:
@@ -103,14 +105,23 @@ class _Builder:
         values.update((value.name, value) for value in op.outputs if value.name)
 
     def _call(
-        self, function: Function, node: Node, inputs: list[Value], attributes: Mapping[str, Any], place: _Place
+        self,
+        function: Function,
+        node: Node,
+        inputs: list[Value],
+        attributes: Mapping[str, Any],
+        place: _Place,
     ) -> list[Value]:
         self._inlined += len(function.body.nodes) + 1
         if place.calls >= _DEEPEST_CALL or self._inlined > _MOST_INLINED_OPS:
             limits = f"{_DEEPEST_CALL} calls deep, or {_MOST_INLINED_OPS:,} nodes"
-            raise ModelError(f"{self._model.label}: function {function.name!r} is in a cycle or past {limits}")
+            raise ModelError(
+                f"{self._model.label}: function {function.name!r} is in a cycle or past {limits}"
+            )
         values = ChainMap(dict(zip(function.inputs, inputs)))
-        inner = _Place(values, {**function.defaults, **attributes}, f"{place.prefix}{node.name}/", place.calls + 1, False)
+        inner = _Place(
+            values, {**function.defaults, **attributes}, f"{place.prefix}{node.name}/", place.calls + 1, False
+        )
         self.add_graph(function.body, inner)
         return [values.get(name, ABSENT) for name in function.outputs]
 

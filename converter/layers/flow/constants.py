@@ -63,7 +63,9 @@ def split_sizes(op: Op, length: int) -> Sequence[int]:
 def _reshape(op: Op, tensor: Tensor) -> Tensor:
     copies = not op.attributes.get("allowzero")
     shape = op.setting("shape", 1) or ()
-    return ops.reshape(tensor, [tensor.shape[axis] if n == 0 and copies else n for axis, n in enumerate(shape)])
+    return ops.reshape(
+        tensor, [tensor.shape[axis] if n == 0 and copies else n for axis, n in enumerate(shape)]
+    )
 
 
 def _flatten(op: Op, tensor: Tensor) -> Tensor:
@@ -106,7 +108,9 @@ def _cast(op: Op, tensor: Tensor) -> Tensor:
 def _arithmetic(op: Op, largest: Tensor) -> Tensor:
     left, right = (value.weight.tensor for value in op.inputs)
     small = right if largest is left else left
-    fits = small.ndim <= largest.ndim and all(a in (1, b) for a, b in zip(small.shape[::-1], largest.shape[::-1]))
+    fits = small.ndim <= largest.ndim and all(
+        a in (1, b) for a, b in zip(small.shape[::-1], largest.shape[::-1])
+    )
     if not largest.dtype.is_float or not fits:
         raise ValueError("the result is no weight")
     apply = _ARITHMETIC[op.type]

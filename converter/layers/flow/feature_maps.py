@@ -11,9 +11,24 @@ from converter.layers.flow import shapes
 from converter.layers.flow.values import MALFORMED, SHAPE_READERS, Dim, Op, Segment, Value
 
 _MAKERS = shapes.CONVOLUTIONS | shapes.POOLS | shapes.GLOBAL_POOLS
-_AXIS_KEEPERS = shapes.SAME_SHAPE | shapes.BROADCASTING | {"Concat", "Expand", "Pad", "Resize", "Slice", "Split", "Tile", "Upsample"}
+_AXIS_KEEPERS = (
+    shapes.SAME_SHAPE
+    | shapes.BROADCASTING
+    | {"Concat", "Expand", "Pad", "Resize", "Slice", "Split", "Tile", "Upsample"}
+)
 # What comes out of these is laid out alike in every framework.
-_ENDS = SHAPE_READERS | {"MatMul", "FusedMatMul", "Gemm", "FusedGemm", "Einsum", "LSTM", "GRU", "RNN", "Attention", "MultiHeadAttention"}
+_ENDS = SHAPE_READERS | {
+    "MatMul",
+    "FusedMatMul",
+    "Gemm",
+    "FusedGemm",
+    "Einsum",
+    "LSTM",
+    "GRU",
+    "RNN",
+    "Attention",
+    "MultiHeadAttention",
+}
 _UNKNOWN = (Segment(None, None),)
 
 
@@ -61,7 +76,9 @@ def _moved(op: Op, axis: int, rank: int) -> int | None:
     if op.type == "Gather":
         gone = [op.attributes.get("axis", 0) % rank]
     else:
-        gone = shapes.axes_of(op, rank) or [at for at, dim in enumerate(shapes.known(op.input(0))) if dim == 1]
+        gone = shapes.axes_of(op, rank) or [
+            at for at, dim in enumerate(shapes.known(op.input(0))) if dim == 1
+        ]
     return None if axis in gone else axis - sum(at < axis for at in gone)
 
 
@@ -93,12 +110,17 @@ def _flattens(op: Op, source: Value, value: Value) -> bool:
     if len(after) < 2 or any(dim != 1 for dim in after[1:-1]):
         return len(after) == 1
     features = _number(shapes.product(source.shape[1:])) if source.shape else None
-    return features == after[-1] or (op.type == "Reshape" and (features is None or _number(after[-1]) is None))
+    return features == after[-1] or (
+        op.type == "Reshape" and (features is None or _number(after[-1]) is None)
+    )
 
 
 def _segments_after(op: Op, source: Value, value: Value) -> tuple[Segment, ...] | None:
     if op.type == "Concat" and op.attributes.get("axis", 0) % (value.rank or 2) == (value.rank or 2) - 1:
-        parts = [part.segments or (Segment(1, _number(part.shape[-1]) if part.shape else None),) for part in op.inputs]
+        parts = [
+            part.segments or (Segment(1, _number(part.shape[-1]) if part.shape else None),)
+            for part in op.inputs
+        ]
         return tuple(segment for part in parts for segment in part)
     if op.type in shapes.REDUCTIONS:
         return None

@@ -62,8 +62,9 @@ def quantize(tensor: Tensor, scheme: Scheme) -> Tensor:
     lowest = -(1 << dtype.bits - 1) if dtype.is_signed else 0
 
     def formula(data: Array, scale: Array, zero_point: Array | None) -> Array:
-        steps = (data / scale).round().astype("float32") + (0 if zero_point is None else zero_point)
-        return steps.clip(lowest, lowest + (1 << dtype.bits) - 1).astype("float32")
+        steps: Array = (data / scale).round().astype("float32") + (0 if zero_point is None else zero_point)
+        steps = steps.clip(lowest, lowest + (1 << dtype.bits) - 1)
+        return steps.astype("float32")
 
     return ops.cast(_by_rows(tensor, scheme, formula), dtype)
 
@@ -72,7 +73,9 @@ def unpack_rows(packed: Tensor, rows: int, bits: int, columns: int) -> Tensor:
     """Rows of low-bits-first codes, each padded to whole bytes, as a [rows, columns] matrix."""
     packed = ops.reshape(packed, [rows, -1])
     if packed.dtype != "uint8" or bits not in (2, 4, 8) or packed.shape[1] * 8 < columns * bits:
-        raise ValueError(f"{packed.dtype}{list(packed.shape)} does not hold rows of {columns} {bits}-bit values")
+        raise ValueError(
+            f"{packed.dtype}{list(packed.shape)} does not hold rows of {columns} {bits}-bit values"
+        )
 
     def whole() -> Array:
         from converter.tensor.kernels.bits import unpack
@@ -82,7 +85,9 @@ def unpack_rows(packed: Tensor, rows: int, bits: int, columns: int) -> Tensor:
     return computed((rows, columns), packed.dtype, whole, packed.name)
 
 
-def _by_rows(tensor: Tensor, scheme: Scheme, formula: Callable[[Array, Array, Array | None], Array]) -> Tensor:
+def _by_rows(
+    tensor: Tensor, scheme: Scheme, formula: Callable[[Array, Array, Array | None], Array]
+) -> Tensor:
     shape = tensor.shape or (1,)
     axis = scheme.axis % len(shape) if scheme.scale.size > 1 else 0
     block = scheme.block_size if scheme.scale.size > 1 else 0

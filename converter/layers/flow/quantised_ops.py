@@ -39,8 +39,12 @@ def _bias(flow: Flow, bias: Value, input_scale: Value, weight_scale: Value) -> V
     """An integer bias is in units of the two scales' product."""
     if not bias:
         return ABSENT
-    scale = ops.calculate(lambda a, b: a * b.reshape(()), weight_scale.weight.tensor, input_scale.weight.tensor)
-    return _replacing(flow, bias, dequantize(bias.weight.tensor, Scheme(scale, axis=-1)), weight_scale, input_scale)
+    scale = ops.calculate(
+        lambda a, b: a * b.reshape(()), weight_scale.weight.tensor, input_scale.weight.tensor
+    )
+    return _replacing(
+        flow, bias, dequantize(bias.weight.tensor, Scheme(scale, axis=-1)), weight_scale, input_scale
+    )
 
 
 def _qlinear_conv(op: Op, flow: Flow) -> None:
@@ -53,7 +57,9 @@ def _qlinear_matmul(op: Op, flow: Flow) -> None:
 
 
 def _qgemm(op: Op, flow: Flow) -> None:
-    weight = _floats(flow, op.input(3), op.input(4), op.input(5), axis=0 if op.attributes.get("transB") else 1)
+    weight = _floats(
+        flow, op.input(3), op.input(4), op.input(5), axis=0 if op.attributes.get("transB") else 1
+    )
     op.attributes = {**op.attributes, "beta": op.attributes.get("alpha", 1.0)}
     op.rewire("Gemm", [op.input(0), weight, _bias(flow, op.input(6), op.input(1), op.input(4))])
 
@@ -78,7 +84,9 @@ def _integer(op: Op, flow: Flow) -> None:
         scale = fixed[0]
     elif scale.constant and (source := op.input(0).producer) and source.type == "QuantizeLinear":
         # Both scales are fixed, so the exporter may have multiplied them already.
-        own = ops.calculate(lambda both, its: both / its.reshape(()), scale.weight.tensor, source.input(1).weight.tensor)
+        own = ops.calculate(
+            lambda both, its: both / its.reshape(()), scale.weight.tensor, source.input(1).weight.tensor
+        )
         scale = Value(scale.name, scale.weight.then(own, "divide by the input's scale"))
     else:
         raise ValueError("its scale cannot be told from the input's")
@@ -99,7 +107,9 @@ def _fused_matmul(scale: int, zero_point: int, bias: int) -> Callable[[Op, Flow]
 
 
 def _attention(op: Op, flow: Flow) -> None:
-    op.rewire("Attention", [op.input(0), _floats(flow, op.input(1), op.input(4), op.input(7), -1), op.input(2)])
+    op.rewire(
+        "Attention", [op.input(0), _floats(flow, op.input(1), op.input(4), op.input(7), -1), op.input(2)]
+    )
 
 
 def _lstm(op: Op, flow: Flow) -> None:
@@ -146,7 +156,9 @@ def _block_gather(op: Op, flow: Flow) -> None:
         table = _blocks(op, flow, scale, zero_point, rows, width * 8 // stated.get("bits", 4))
     else:
         zeros = zero_point.weight.tensor if zero_point else None
-        scheme = Scheme(scale.weight.tensor, zeros, stated.get("quantize_axis", 1), stated.get("block_size", 128))
+        scheme = Scheme(
+            scale.weight.tensor, zeros, stated.get("quantize_axis", 1), stated.get("block_size", 128)
+        )
         table = _replacing(flow, op.input(0), dequantize(stored, scheme), scale, zero_point)
     op.attributes = {"axis": stated.get("gather_axis", 0)}
     op.rewire("Gather", [table, op.input(1)])
@@ -162,7 +174,10 @@ def _gather(op: Op, flow: Flow) -> None:
 
 
 def _embed_layer_norm(op: Op, flow: Flow) -> None:
-    weights = [op.input(at) and _floats(flow, op.input(at), op.input(at + 6), op.input(at + 11), 0) for at in range(2, 7)]
+    weights = [
+        op.input(at) and _floats(flow, op.input(at), op.input(at + 6), op.input(at + 11), 0)
+        for at in range(2, 7)
+    ]
     op.rewire("EmbedLayerNormalization", [*op.inputs[:2], *weights])
 
 

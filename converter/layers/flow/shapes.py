@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from itertools import zip_longest
 from math import prod
 from typing import Any
@@ -14,28 +15,36 @@ from converter.layers.flow.values import MALFORMED, TRANSPARENT, Dim, Dims, Op, 
 from converter.reader.convs import conv_attributes
 
 SAME_SHAPE = TRANSPARENT | frozenset(
-    """Abs Atan BatchNormalization BiasGelu Ceil Celu Clip Cos CumSum DynamicQuantizeLinear Elu Erf Exp FastGelu
-    Floor Gelu GroupNormalization HardSigmoid HardSwish InstanceNormalization LRN LayerNormalization LeakyRelu Log
-    LogSoftmax LpNormalization MeanVarianceNormalization Mish Neg Not PRelu QLinearLeakyRelu QLinearSigmoid
-    QuickGelu RMSNormalization Reciprocal Relu RotaryEmbedding Round Selu Shrink Sigmoid Sign
-    SimplifiedLayerNormalization Sin SkipLayerNormalization SkipSimplifiedLayerNormalization Softmax Softplus
-    Softsign Sqrt Swish Tan Tanh ThresholdedRelu Trilu""".split()  # noqa: SIM905
+    """
+    Abs Atan BatchNormalization BiasGelu Ceil Celu Clip Cos CumSum DynamicQuantizeLinear Elu Erf Exp
+    FastGelu Floor Gelu GroupNormalization HardSigmoid HardSwish InstanceNormalization LRN
+    LayerNormalization LeakyRelu Log LogSoftmax LpNormalization MeanVarianceNormalization Mish Neg Not
+    PRelu QLinearLeakyRelu QLinearSigmoid QuickGelu RMSNormalization Reciprocal Relu RotaryEmbedding
+    Round Selu Shrink Sigmoid Sign SimplifiedLayerNormalization Sin SkipLayerNormalization
+    SkipSimplifiedLayerNormalization Softmax Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu Trilu
+    """.split()  # noqa: SIM905
 )
 BROADCASTING = frozenset(["Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "Where", "Mod"])
 CONVOLUTIONS = frozenset(["Conv", "FusedConv", "ConvTranspose"])
 POOLS = frozenset(["MaxPool", "AveragePool", "LpPool", "QLinearAveragePool"])
 GLOBAL_POOLS = frozenset(["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", "QLinearGlobalAveragePool"])
-REDUCTIONS = frozenset(f"Reduce{name}" for name in ("Mean", "Sum", "Max", "Min", "L2", "L1", "Prod", "SumSquare"))
+REDUCTIONS = frozenset(
+    f"Reduce{name}" for name in ("Mean", "Sum", "Max", "Min", "L2", "L1", "Prod", "SumSquare")
+)
 
-_ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.floordiv, "Mod": operator.mod}
+_ARITHMETIC = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Div": operator.floordiv,
+    "Mod": operator.mod,
+}
 _MOST_DIMS = 64
 
 
 def infer_shape(op: Op) -> None:
-    try:
+    with suppress(*MALFORMED):
         op.output.dims = _dims(op)
-    except MALFORMED:
-        pass
     try:
         shapes = _split(op) if op.type == "Split" else [_RULES[op.type](op)] if op.type in _RULES else []
     except MALFORMED:
@@ -43,7 +52,9 @@ def infer_shape(op: Op) -> None:
     for value, shape in zip(op.outputs, shapes):
         declared = value.shape if value.shape and len(value.shape) == len(shape) else shape
         if len(shape) <= _MOST_DIMS:
-            value.shape = tuple(own if isinstance(own, int) else other or own for own, other in zip(shape, declared))
+            value.shape = tuple(
+                own if isinstance(own, int) else other or own for own, other in zip(shape, declared)
+            )
 
 
 def known(value: Value) -> Dims:
@@ -82,7 +93,10 @@ def _dims(op: Op) -> Sequence[Dim] | None:
         return first.dims[slices(op)[0][1]]
     if op.type == "Concat" and any(value.dims is not None or value.constant for value in op.inputs):
         # Of a part that is not understood, at least the length may be known.
-        parts = [[None] if v.shape == (1,) and v.dims is None and not v.constant else _elements(v) for v in op.inputs]
+        parts = [
+            [None] if v.shape == (1,) and v.dims is None and not v.constant else _elements(v)
+            for v in op.inputs
+        ]
         return [dim for part in parts for dim in part][:_MOST_DIMS]
     if op.type in _ARITHMETIC:
         (left,), (right,) = _elements(first), _elements(op.input(1))
@@ -140,7 +154,9 @@ def _reshape(op: Op) -> Dims:
         shape[at] = None
         if before is not None and None not in before and None not in rest:
             symbols = [Counter(dim for dim in dims if isinstance(dim, str)) for dims in (before, rest)]
-            ratio = prod(d for d in before if isinstance(d, int)) // prod(d for d in rest if isinstance(d, int))
+            ratio = prod(d for d in before if isinstance(d, int)) // prod(
+                d for d in rest if isinstance(d, int)
+            )
             if not symbols[1] - symbols[0]:
                 shape[at] = product([ratio, *(symbols[0] - symbols[1]).elements()])
     return tuple(shape)
@@ -188,7 +204,7 @@ def _slice(op: Op) -> Dims:
     shape = known(op.input(0))
     if any(value.dims is None and not value.constant for value in op.inputs[1:] if value):
         axes = op.setting("axes", 3) or range(len(shape))
-        parts = [(axis, slice("?")) for axis in axes]
+        parts: list[tuple[int, slice]] = [(axis, slice(None)) for axis in axes]
     else:
         parts = slices(op)
     for axis, part in parts:
@@ -217,7 +233,9 @@ def _pad(op: Op) -> Dims:
         return _spatial_unknown(op)
     pads = op.setting("pads", 1) or op.attributes["paddings"]
     added = [pads[axis] + pads[axis + len(shape)] for axis in range(len(shape))]
-    return tuple(dim if not more else dim + more if isinstance(dim, int) else None for dim, more in zip(shape, added))
+    return tuple(
+        dim if not more else dim + more if isinstance(dim, int) else None for dim, more in zip(shape, added)
+    )
 
 
 def _spatial_unknown(op: Op) -> Dims:
@@ -245,7 +263,11 @@ def _matmul(op: Op) -> Dims:
 def _recurrent(op: Op) -> Dims:
     first, second, _ = op.input(0).shape or (None, None, None)
     directions, _, hidden = known(op.input(2))
-    return (first, second, directions, hidden) if op.attributes.get("layout") else (first, directions, second, hidden)
+    return (
+        (first, second, directions, hidden)
+        if op.attributes.get("layout")
+        else (first, directions, second, hidden)
+    )
 
 
 _RULES: dict[str, Callable[[Op], Dims]] = {

@@ -171,3 +171,7 @@ class Flow:
         self.inputs: list[Value] = []
         self.dequantized: dict[str, Entry] = {}
         self.problems: list[str] = []
+
+    def factors(self) -> list[str]:
+        """The names of the scales and zero points that went into `dequantized`."""
+        return list(dict.fromkeys(name for entry in self.dequantized.values() for name in entry.sources[1:]))

@@ -46,7 +46,9 @@ def _absorb_padding(found: Found, op: Op) -> None:
     if fill or min(pads) < 0 or any(pads[:2] + pads[rank : rank + 2]):
         return
     attributes = found.layer.attributes
-    attributes["pads"] = tuple(a + b for a, b in zip(attributes["pads"], pads[2:rank] + pads[rank + 2 :], strict=True))
+    attributes["pads"] = tuple(
+        a + b for a, b in zip(attributes["pads"], pads[2:rank] + pads[rank + 2 :], strict=True)
+    )
     attributes["auto_pad"] = "NOTSET"
     found.input = pad.input(0)
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from converter.layers.entries import filled, reshaped
 from converter.layers.flow import Op, Value
 from converter.layers.flow.shapes import axes_of
 from converter.layers.flow.values import TRANSPARENT
-from converter.layers.entries import filled, reshaped
 from converter.layers.kinds.found import Found, channel_axis, constant_operand, vector_axis
 from converter.layers.kinds.norms import short_float, take_affine
 from converter.layers.names import own_name
@@ -28,7 +28,9 @@ def _from_root(op: Op) -> Iterator[Found]:
     if moment is None or epsilon.scalar() is None:
         return
     reduction, data, centred = moment
-    found = Found("layer_norm" if centred else "rms_norm", op, data, epsilon=short_float(epsilon.numbers()[0]))
+    found = Found(
+        "layer_norm" if centred else "rms_norm", op, data, epsilon=short_float(epsilon.numbers()[0])
+    )
     if not _follow_division(found, inverted=exponent < 0):
         return
     take_affine(found, TRANSPARENT | {"Reshape"})
@@ -48,8 +50,14 @@ def _second_moment(value: Value, centred: bool = False) -> tuple[Op, Value, bool
         return _second_moment(variables[0], centred)
     if op.type == "Sub":  # The mean of squares, less the square of the mean.
         return _second_moment(op.input(0), centred=True)
-    square = op.input(0).made_by("Pow", "Mul") if op.type in ("ReduceMean", "ReduceSum", "GlobalAveragePool") else None
-    if square is None or not (square.input(1).scalar() == 2 if square.type == "Pow" else square.input(0) is square.input(1)):
+    square = (
+        op.input(0).made_by("Pow", "Mul")
+        if op.type in ("ReduceMean", "ReduceSum", "GlobalAveragePool")
+        else None
+    )
+    if square is None or not (
+        square.input(1).scalar() == 2 if square.type == "Pow" else square.input(0) is square.input(1)
+    ):
         return None
     difference = square.input(0).made_by("Sub")
     if difference and _is_mean_of(difference.input(1), difference.input(0)):
@@ -87,7 +95,9 @@ def _follow_shifted_product(found: Found) -> bool:
     by_type = {reader[0].type: reader[0] for reader in after if reader}
     if by_type.keys() != {"Add", "Sub"} or "weight" not in found.layer.tensors:
         return False
-    found.take("bias", by_type["Sub"].input(0), found.layer.tensors["weight"].tensor.shape).extend(by_type["Sub"])
+    found.take("bias", by_type["Sub"].input(0), found.layer.tensors["weight"].tensor.shape).extend(
+        by_type["Sub"]
+    )
     found.extend(by_type["Add"])
     return True
 
@@ -97,11 +107,18 @@ def _tell_kind(found: Found, reduction: Op) -> None:
     data, layer = found.input, found.layer
     if data.rank is None or found.affine_axis is None:
         return
-    reduced = range(2, data.rank) if reduction.type == "GlobalAveragePool" else axes_of(reduction, data.rank) or ()
+    reduced = (
+        range(2, data.rank) if reduction.type == "GlobalAveragePool" else axes_of(reduction, data.rank) or ()
+    )
     grouping = data.made_by("Reshape")
     kept = [data.shape[axis] for axis in range(1, data.rank) if axis not in reduced and data.shape]
     regrouped = grouping is not None and found.output.origin(TRANSPARENT | {"Add", "Mul"}).made_by("Reshape")
-    if grouping and len(kept) == 1 and isinstance(kept[0], int) and (regrouped or grouping.input(0).rank == data.rank - 1):
+    if (
+        grouping
+        and len(kept) == 1
+        and isinstance(kept[0], int)
+        and (regrouped or grouping.input(0).rank == data.rank - 1)
+    ):
         layer.kind, layer.attributes["groups"] = "group_norm", kept[0]
         layer.tensors = {role: reshaped(entry, [-1]) for role, entry in layer.tensors.items()}
         found.input = grouping.input(0)
@@ -119,7 +136,11 @@ def _frozen_batch_norm(op: Op) -> Iterator[Found]:
     steps = {op.type: constant}
     for op_type in ("Div", "Mul", "Add")[2 * (op.type == "Mul") :]:
         step = constant_operand(found.output, op_type, TRANSPARENT)
-        if step and vector_axis(step[0], step[2]) == axis and (op_type != "Div" or step[0].input(1) is step[2]):
+        if (
+            step
+            and vector_axis(step[0], step[2]) == axis
+            and (op_type != "Div" or step[0].input(1) is step[2])
+        ):
             steps[op_type] = step[2]
             found.extend(step[0])
     # A scale and a shift that have kept their own names are the model's own parameters.

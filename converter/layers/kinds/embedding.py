@@ -21,7 +21,11 @@ def _embed_layer_norm(op: Op) -> Iterator[Found]:
         if op.input(table):
             yield Found("embedding", op, op.input(indices)).take("weight", op.input(table))
     epsilon = short_float(op.attributes.get("epsilon", 1e-12))
-    yield Found("layer_norm", op, op.input(0), epsilon=epsilon).take("weight", op.input(5)).take("bias", op.input(6))
+    yield (
+        Found("layer_norm", op, op.input(0), epsilon=epsilon)
+        .take("weight", op.input(5))
+        .take("bias", op.input(6))
+    )
 
 
 RECOGNISERS = {"Gather": _gather, "EmbedLayerNormalization": _embed_layer_norm}

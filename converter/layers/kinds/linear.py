@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from converter.layers.entries import reshaped, transposed
 from converter.layers.flow import ABSENT, Op, Value
 from converter.layers.flow.values import TRANSPARENT
-from converter.layers.entries import reshaped, transposed
 from converter.layers.kinds.found import Found, constant_operand, vector_axis
 from converter.tensor import Entry, ops
 
 _BEFORE_BIAS = TRANSPARENT | {"Reshape", "Squeeze", "Unsqueeze"}
 # onnxruntime moves a bias into the next operation. By op type: the position that it gets there.
-_FUSED_BIAS = {"BiasGelu": 1, "FastGelu": 1, "SkipLayerNormalization": 4, "SkipSimplifiedLayerNormalization": 3}
+_FUSED_BIAS = {
+    "BiasGelu": 1,
+    "FastGelu": 1,
+    "SkipLayerNormalization": 4,
+    "SkipSimplifiedLayerNormalization": 3,
+}
 
 
 def _product(op: Op) -> Iterator[Found]:
@@ -35,7 +40,11 @@ def _product(op: Op) -> Iterator[Found]:
             return
         entry = _scaled(bias.weight, stated.get("beta", 1.0), "beta")
         if size != features:
-            spread = ops.calculate(lambda zeros, one: zeros + one.reshape(()), ops.full((features,), tensor.dtype, 0), entry.tensor)
+            spread = ops.calculate(
+                lambda zeros, one: zeros + one.reshape(()),
+                ops.full((features,), tensor.dtype, 0),
+                entry.tensor,
+            )
             entry = entry.then(spread, f"broadcast to [{features}]")
         found.take("bias", bias)
         tensors["bias"] = reshaped(entry, [features])
@@ -59,7 +68,11 @@ def _fused_bias(op: Op, value: Value) -> Value:
     if op.type not in _FUSED_BIAS:
         return ABSENT
     # A skip norm adds its two inputs, and the bias is for the one that comes straight from a MatMul.
-    rivals = [other for other in op.inputs[:2] if other is not value and other.made_by("MatMul") and other.sole_reader()]
+    rivals = [
+        other
+        for other in op.inputs[:2]
+        if other is not value and other.made_by("MatMul") and other.sole_reader()
+    ]
     bias = op.input(_FUSED_BIAS[op.type])
     return bias if bias.constant and not (rivals and op.input(0) is not value) else ABSENT
 
@@ -67,7 +80,9 @@ def _fused_bias(op: Op, value: Value) -> Value:
 def _scaled(entry: Entry, factor: float, name: str) -> Entry:
     if factor == 1:
         return entry
-    return entry.then(ops.calculate(lambda data: data * factor, entry.tensor), f"multiply by {name} = {factor:g}")
+    return entry.then(
+        ops.calculate(lambda data: data * factor, entry.tensor), f"multiply by {name} = {factor:g}"
+    )
 
 
 def _packed_attention(op: Op) -> Iterator[Found]:
@@ -81,7 +96,11 @@ def _packed_attention(op: Op) -> Iterator[Found]:
 def _einsum(op: Op) -> Iterator[Found]:
     operands, _, result = op.attributes["equation"].replace(" ", "").partition("->")
     data, weight = operands.split(",")
-    if len(weight) == 2 and data[-1] in weight and result == data[:-1] + weight.replace(data[-1], "") != data[:-1]:
+    if (
+        len(weight) == 2
+        and data[-1] in weight
+        and result == data[:-1] + weight.replace(data[-1], "") != data[:-1]
+    ):
         op.attributes = {**op.attributes, "transB": weight[1] == data[-1]}
         if op.input(1).constant and weight.replace(data[-1], "") not in data:
             yield from _product(op)

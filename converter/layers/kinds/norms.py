@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from converter.layers.entries import reshaped
 from converter.layers.flow import Op, Value
 from converter.layers.flow.values import TRANSPARENT
-from converter.layers.entries import reshaped
 from converter.layers.kinds.found import Found, constant_operand, vector_axis
 from converter.tensor import ops
 
@@ -29,7 +29,9 @@ def _batch_norm(op: Op) -> Iterator[Found]:
         yield found
 
 
-def _plain(kind: str, weight: int, bias: int | None, epsilon: float = 1e-5) -> Callable[[Op], Iterator[Found]]:
+def _plain(
+    kind: str, weight: int, bias: int | None, epsilon: float = 1e-5
+) -> Callable[[Op], Iterator[Found]]:
     def recognise(op: Op) -> Iterator[Found]:
         found = Found(kind, op, op.input(0), epsilon=_epsilon(op, epsilon)).take("weight", op.input(weight))
         if bias is not None:
@@ -46,7 +48,9 @@ def _instance_norm(op: Op) -> Iterator[Found]:
     if not (grouping and after and after[0].type == "Reshape" and _is_neutral(op)):
         yield from _plain("instance_norm", 1, 2)(op)
         return
-    found = Found("group_norm", op, grouping.input(0), epsilon=_epsilon(op), groups=op.input(1).weight.tensor.size)
+    found = Found(
+        "group_norm", op, grouping.input(0), epsilon=_epsilon(op), groups=op.input(1).weight.tensor.size
+    )
     found.extend(after[0])
     found.neutral = [op.input(1), op.input(2)]
     take_affine(found)
@@ -71,7 +75,11 @@ def take_affine(found: Found, passing: frozenset[str] = TRANSPARENT) -> None:
             continue
         op, _, constant = step
         tensor = constant.weight.tensor
-        shape = [-1] if vector_axis(op, constant) else tensor.shape[next((i for i, n in enumerate(tensor.shape) if n > 1), -1) :]
+        shape = (
+            [-1]
+            if vector_axis(op, constant)
+            else tensor.shape[next((i for i, n in enumerate(tensor.shape) if n > 1), -1) :]
+        )
         entry = reshaped(constant.weight, shape)
         if role == "weight" or ("weight" in tensors and entry.tensor.shape == tensors["weight"].tensor.shape):
             found.take(role, constant, shape).extend(op)

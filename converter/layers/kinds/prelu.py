@@ -15,9 +15,15 @@ def _prelu(op: Op) -> Iterator[Found]:
     rank = data.rank or len(shape) + (shape[:1] != (1,) or len(shape) < 2)
     axis = vector_axis(op, slope)
     # Until opset 7, a vector meant the channels, wherever they were.
-    on_channels = axis is not None and (channel_axis(data) in (None, axis) or op.opset < 7 or shape == (data.shape or ())[1:2])
+    on_channels = axis is not None and (
+        channel_axis(data) in (None, axis) or op.opset < 7 or shape == (data.shape or ())[1:2]
+    )
     found = Found("prelu", op, data, input_rank=rank)
-    yield found.take("weight", slope, [-1] if on_channels or max(shape, default=1) == 1 else ((1,) * rank + shape)[1 - rank :])
+    yield found.take(
+        "weight",
+        slope,
+        [-1] if on_channels or max(shape, default=1) == 1 else ((1,) * rank + shape)[1 - rank :],
+    )
 
 
 RECOGNISERS = {"PRelu": _prelu}

@@ -24,7 +24,9 @@ def _recurrent(op: Op) -> Iterator[Found]:
         activations=tuple(name.capitalize() for name in stated.get("activations", DEFAULT_ACTIVATIONS[kind])),
         clip=stated.get("clip"),
     )
-    found.take("input", op.input(1), [directions, rows, -1]).take("hidden", op.input(2), [directions, rows, hidden])
+    found.take("input", op.input(1), [directions, rows, -1]).take(
+        "hidden", op.input(2), [directions, rows, hidden]
+    )
     found.take("bias", op.input(3), [directions, 2 * rows])
     if kind == "gru":
         found.layer.attributes["linear_before_reset"] = stated.get("linear_before_reset", 0)

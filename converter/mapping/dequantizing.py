@@ -1,0 +1,23 @@
+"""`--dequantize` without a layout: each quantised weight becomes a float tensor of the same name."""
+
+from __future__ import annotations
+
+from converter.errors import ConversionError
+from converter.layers.flow import build_flow
+from converter.mapping.plan import Plan
+from converter.reader import Model
+from converter.tensor import Entry
+from converter.text import counted
+
+
+def dequantize(model: Model) -> Plan:
+    flow = build_flow(model)
+    if flow.problems:
+        raise ConversionError(*flow.problems)
+    plan = Plan({})
+    plan.left_out = dict.fromkeys(flow.factors(), "used to dequantise")
+    for name, tensor in model.weights.items():
+        if name not in plan.left_out:
+            plan.entries[name] = flow.dequantized.get(name) or Entry(tensor, (name,))
+    plan.notes.append(f"Dequantised {counted(len(flow.dequantized), 'tensor')}")
+    return plan

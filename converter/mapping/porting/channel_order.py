@@ -1,0 +1,75 @@
+"""Reorders the weights that depend on where a feature map has its channels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import prod
+
+from converter.layers.entries import transposed
+from converter.layers.flow.values import Segment
+from converter.layers.kinds import Found
+from converter.layers.layer import NORMS, RECURRENT
+from converter.tensor import Entry, ops
+
+
+def to_channels_last(use: Found, stated_map: Sequence[int] | None) -> None:
+    """`stated_map` is the config's `flatten`. Raises ValueError if the flattened map cannot be known."""
+    layer = use.layer
+    roles = _feature_axes(use)
+    if stated_map is not None:
+        segments = [Segment(stated_map[0], prod(stated_map[1:]))] if stated_map else []
+    else:
+        segments = list(use.input.segments or ())
+    if roles and segments:
+        role, axis = next(iter(roles.items()))
+        sizes = _complete(segments, layer.tensors[role].tensor.shape[axis])
+        for role, axis in roles.items() if any(1 not in size for size in sizes) else ():
+            layer.tensors[role] = _reordered(layer.tensors[role], axis, sizes)
+    elif layer.kind in (*NORMS, "prelu") and use.input.channel_axis == 1:
+        for role, entry in layer.tensors.items():
+            if entry.tensor.ndim > 1 and entry.tensor.ndim + 1 == use.input.rank:
+                layer.tensors[role] = transposed(entry, [*range(1, entry.tensor.ndim), 0])
+
+
+def _feature_axes(use: Found) -> dict[str, int]:
+    """By role, the axis that runs over the layer's input features."""
+    layer = use.layer
+    if layer.kind == "linear":
+        return {"weight": 1}
+    if layer.kind in RECURRENT:
+        return {"input": 2}
+    if layer.kind in (*NORMS, "prelu") and (layer.kind != "batch_norm" or use.input.rank in (2, None)):
+        return {
+            role: 0
+            for role, entry in layer.tensors.items()
+            if entry.tensor.ndim == 1 and entry.tensor.size > 1
+        }
+    return {}
+
+
+def _complete(segments: Sequence[Segment], features: int) -> list[tuple[int, int]]:
+    """One unknown map size follows from the number of features."""
+    open_ended = [segment for segment in segments if segment.positions is None]
+    if len(open_ended) > 1 or any(not segment.channels for segment in segments):
+        raise ValueError(
+            "it reads a flattened feature map whose shape the graph does not tell; give it as "
+            "`flatten: [C, H, W]` in this layer's entry under `layers`, or `flatten: false` for no reordering"
+        )
+    rest = features - sum((channels or 0) * (positions or 0) for channels, positions in segments)
+    sizes = [
+        (channels or 1, positions or max(rest // (channels or 1), 1)) for channels, positions in segments
+    ]
+    if sum(map(prod, sizes)) != features:
+        maps = " + ".join(f"{channels} channels of {positions}" for channels, positions in sizes)
+        raise ValueError(
+            f"it reads {features} features, but the flattened map has {maps}; set `flatten: [C, H, W]`"
+        )
+    return sizes
+
+
+def _reordered(entry: Entry, axis: int, sizes: Sequence[tuple[int, int]]) -> Entry:
+    parts = []
+    for part, size in zip(ops.split(entry.tensor, axis, [prod(size) for size in sizes]), sizes):
+        spread = ops.reshape(part, [*part.shape[:axis], *size])
+        parts.append(ops.reshape(ops.transpose(spread, [*range(axis), axis + 1, axis]), part.shape))
+    return entry.then(ops.concat(parts, axis), "reorder the flattened map to channels last")

@@ -1,0 +1,99 @@
+"""What the user's own model code must do, where the framework's defaults would be wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from converter.layers import Layer, Network
+from converter.layers.flow.shapes import SAME_SHAPE
+from converter.layers.kinds import Found
+from converter.layers.kinds.recurrent import DEFAULT_ACTIVATIONS
+from converter.layers.layer import CONVS, NORMS, RECURRENT
+from converter.layers.padding import explicit_pads, same_pads
+from converter.mapping.layouts import Layout
+from converter.reader.convs import CONV_WEIGHT_INPUT
+from converter.text import counted, elide, listed
+
+
+def notes_for(network: Network, layers: Sequence[Layer], layout: Layout) -> list[str]:
+    uses = {use.layer: use for use in network.uses}
+    grouped: dict[str, list[str]] = {}
+    for layer in layers:
+        for setting in _settings(layer, uses.get(layer), layout):
+            grouped.setdefault(setting, []).append(elide(layer.name, 40))
+    notes = [f"  {setting}: {listed(names, 2)}" for setting, names in grouped.items()]
+    if notes:
+        notes.insert(0, f"Your {layout.title} model must differ from the defaults in:")
+    if restored := sum("restored" in layer.attributes for layer in layers):
+        notes.append(
+            f"Restored {counted(restored, 'folded batch norm')}: exact for inference, but their trained "
+            "statistics are gone, so keep them in inference mode when you fine-tune"
+        )
+    inside = {op for use in network.uses for op in use.ops}
+    strays = [
+        op.name
+        for op in network.flow.ops
+        if op not in inside and (op.type in CONV_WEIGHT_INPUT or op.type.lower() in RECURRENT)
+    ]
+    if strays:
+        notes.append(f"The weights of {listed(strays, 2)} are computed, so their parts keep ONNX's layout")
+    if network.flow.dequantized:
+        notes.append(
+            f"Dequantised {counted(len(network.flow.dequantized), 'tensor')}; activations stay floats"
+        )
+    return notes
+
+
+def _settings(layer: Layer, use: Found | None, layout: Layout) -> Iterator[str]:
+    stated = layer.attributes
+    if layer.kind in NORMS and stated["epsilon"] != layout.epsilons[layer.kind]:
+        yield f"{layer.kind} epsilon {stated['epsilon']:g} (default {layout.epsilons[layer.kind]:g})"
+    if layer.kind == "group_norm" and layout.name == "mlx":
+        yield "pytorch_compatible=True"
+    if layer.kind in CONVS:
+        yield from _padding(layer, layout)
+    if layer.kind in RECURRENT:
+        if stated["direction"] == "reverse":
+            yield "run over the sequence backwards"
+        if stated["activations"] not in (
+            DEFAULT_ACTIVATIONS[layer.kind],
+            DEFAULT_ACTIVATIONS[layer.kind] * 2,
+        ):
+            yield f"activations {', '.join(stated['activations'])}"
+        if stated.get("linear_before_reset") == 0:
+            yield "reset_after=False"
+    if use and use.input.flattened_channels_last and layer.kind == "linear" and not layout.channels_last:
+        yield "move the channels last before flattening the input"
+    if use and layer.kind in CONVS and layout.channels_last and _reads_unflattened(use):
+        yield "reshape the input with its channels first, and only then move them last"
+
+
+def _reads_unflattened(use: Found) -> bool:
+    reshape = use.input.origin(SAME_SHAPE | {"Resize", "Upsample"}).made_by("Reshape")
+    if reshape is None or reshape.input(0).rank != 2 or not (shape := reshape.output.shape):
+        return False
+    return shape[1] != 1 and any(dim != 1 for dim in shape[2:])
+
+
+def _padding(layer: Layer, layout: Layout) -> Iterator[str]:
+    pads = explicit_pads(layer)
+    mode = layer.attributes["auto_pad"]
+    is_same = mode == "SAME_UPPER" if pads is None else pads == same_pads(layer)
+    if layout.offers_same and is_same:
+        if layout.default_padding != "same" and (pads is None or any(pads)):
+            yield 'padding "same"'
+    elif pads is None:
+        yield f"padding as ONNX's {mode}, which depends on the input's size"
+    elif not any(pads):
+        if layout.default_padding == "same":
+            yield 'padding "valid"'
+    else:
+        begins, ends = list(pads[: len(pads) // 2]), list(pads[len(pads) // 2 :])
+        amount = f"{begins}" if begins == ends else f"{begins} before and {ends} after"
+        yield (
+            f'explicit padding {amount} (not "same", which would be silently wrong)'
+            if layout.offers_same
+            else f"padding {amount}"
+        )
+    if any(layer.attributes["output_padding"] or ()):
+        yield f"output padding {list(layer.attributes['output_padding'])}"

@@ -1,0 +1,178 @@
+"""Applies each layer's settings, and then the layout."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from converter.errors import ConfigError, ConversionError
+from converter.layers import Layer, find_layers
+from converter.layers.flow.values import TRANSPARENT
+from converter.layers.kinds import Found
+from converter.mapping.config import Config, LayerSetting
+from converter.mapping.layouts import LAYOUTS
+from converter.mapping.plan import Plan
+from converter.mapping.porting import affine, batch_norms
+from converter.mapping.porting.channel_order import to_channels_last
+from converter.mapping.porting.notes import notes_for
+from converter.mapping.porting.selectors import Selectors
+from converter.reader import Model
+from converter.tensor import Entry
+
+
+def port(model: Model, config: Config, problems: list[str]) -> Plan:
+    """Faults of the config are added to `problems`. A layer that the framework cannot have raises."""
+    return _Port(model, config, problems).plan()
+
+
+class _Port:
+    def __init__(self, model: Model, config: Config, problems: list[str]) -> None:
+        self._config = config
+        self._layout = LAYOUTS[config.layout or ""]
+        self._network = find_layers(model)
+        self._selectors = Selectors(self._network)
+        self._problems = problems
+        self._refusals = list(self._network.flow.problems)
+        self._settings = self._selectors.resolve(config, problems)
+        if problems:
+            raise ConfigError(*problems)
+        self._blank = LayerSetting(config.where, "")
+        self._norms_after = batch_norms.norms_after(self._network)
+        epsilons = {
+            layer.attributes["epsilon"] for layer in self._network.layers if layer.kind == "batch_norm"
+        }
+        # For a restored batch norm: that of the ones that the model still has, or else the framework's.
+        self._usual_epsilon = epsilons.pop() if len(epsilons) == 1 else self._layout.epsilons["batch_norm"]
+        self._plan = Plan({}, config.layout)
+        self._owners: dict[str, str] = {}
+
+    def plan(self) -> Plan:
+        network, plan = self._network, self._plan
+        for use in network.uses:
+            plan.left_out |= dict.fromkeys(use.layer.sources, "neutral constant")
+        self._name_neighbours()
+        repeated = {use.repeats for use in network.uses}
+        folded: set[Found] = set()
+        for use in network.uses:
+            setting = self._settings.get(use, self._blank)
+            if setting.drop:
+                plan.left_out |= dict.fromkeys(use.layer.sources, "dropped by the config")
+            elif use not in folded and (use.repeats is None or setting.name is not None):
+                with self._blame(use, setting):
+                    if norm := self._norm_to_fold(use, setting, use in repeated):
+                        folded.add(norm)
+                    for layer in self._adapt(use, setting, norm):
+                        self._emit(layer, setting.variant if layer is use.layer else None, setting.where)
+        for name, entry in network.loose.items():
+            setting = self._settings.get(name, self._blank)
+            if setting.drop:
+                plan.left_out[name] = "dropped by the config"
+            elif (key := setting.name or name) not in plan.entries or plan.entries[
+                key
+            ].tensor is not entry.tensor:
+                taken = key in plan.entries and setting.name is None
+                self._add(f"{key}.onnx" if taken else key, entry, name, setting.where)
+        if self._refusals and not self._problems:
+            raise ConversionError(*self._refusals)
+        self._problems += self._refusals
+        plan.left_out |= network.left_out
+        plan.notes = notes_for(network, plan.layers, self._layout)
+        return plan
+
+    def _name_neighbours(self) -> None:
+        """`batchnorm` and `batchnorm_before` name a real batch norm through the layer beside it."""
+        by_output = {use.output: use for use in self._network.uses if use.layer.kind == "batch_norm"}
+        for use, setting in list(self._settings.items()):
+            if isinstance(use, str):
+                continue
+            before = by_output.get(use.input.origin(TRANSPARENT | {"Flatten", "Reshape"}))
+            if setting.batchnorm_before and before is None:
+                self._problems.append(f"{setting.where}: no batch norm comes just before {setting.selector}")
+            for norm, name in (
+                (before, setting.batchnorm_before),
+                (self._norms_after.get(use), setting.batchnorm),
+            ):
+                if norm and name:
+                    implied = LayerSetting(
+                        setting.where, setting.selector, name, batchnorm_epsilon=setting.batchnorm_epsilon
+                    )
+                    self._settings.setdefault(norm, implied)
+
+    def _norm_to_fold(self, use: Found, setting: LayerSetting, is_repeated: bool) -> Found | None:
+        norm = self._norms_after.get(use)
+        # Shared weights cannot take on the statistics of one of their uses.
+        possible = norm is not None and not is_repeated and use.repeats is None
+        if setting.fold and not possible:
+            raise ValueError("there is no batch norm after it that can be folded in")
+        by_default = self._config.fold_batchnorm and norm not in self._settings
+        return norm if possible and (by_default if setting.fold is None else setting.fold) else None
+
+    def _adapt(self, use: Found, setting: LayerSetting, norm_to_fold: Found | None) -> Iterator[Layer]:
+        """The layer as the target has it, and then the batch norm that was restored for it."""
+        layer = use.layer
+        _check_expectations(layer, setting)
+        if setting.name is not None:
+            layer.name = setting.name
+            layer.attributes.pop("stack_index", None)
+        if setting.stack_index is not None:
+            layer.attributes["stack_index"] = setting.stack_index
+        if self._layout.channels_last:
+            to_channels_last(use, setting.flatten)
+        epsilon = (
+            self._config.batchnorm_epsilon if setting.batchnorm_epsilon is None else setting.batchnorm_epsilon
+        )
+        real_norm, restored = self._norms_after.get(use), None
+        if norm_to_fold:
+            batch_norms.fold(layer, norm_to_fold.layer)
+        elif layer.kind == "batch_norm" and epsilon is not None:
+            batch_norms.set_epsilon(layer, epsilon)
+        elif real_norm and setting.bias is False and "bias" in layer.tensors:
+            batch_norms.move_bias_into(layer, real_norm.layer)
+        elif setting.batchnorm and not real_norm:
+            if not batch_norms.can_absorb_norm(use) and "activation" not in layer.attributes:
+                raise ValueError("only a conv or a linear layer can have a batch norm folded into it")
+            epsilon = self._usual_epsilon if epsilon is None else epsilon
+            restored = batch_norms.restore(layer, setting.batchnorm, epsilon, takes_bias=not setting.bias)
+        if setting.affine is False or (setting.affine is None and affine.has_invented_affine(use)):
+            affine.remove_affine(layer)
+        if setting.bias is not None:
+            affine.set_bias(layer, setting.bias)
+        return filter(None, [layer if layer.tensors else None, restored])
+
+    def _emit(self, layer: Layer, variant: str | None, where: str) -> None:
+        for parameter, entry in self._layout.parameters(layer, variant).items():
+            self._add(self._layout.key(layer, parameter), entry, layer.nodes[0], where)
+        self._plan.layers.append(layer)
+
+    def _add(self, key: str, entry: Entry, owner: str, where: str) -> None:
+        if key in self._owners:
+            self._problems.append(
+                f"{where}: {owner!r} and {self._owners[key]!r} would both be written as {key!r}"
+            )
+        self._owners[key] = owner
+        self._plan.entries[key] = entry
+
+    @contextmanager
+    def _blame(self, use: Found, setting: LayerSetting) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            problem = f"layer {use.layer.name!r} ({self._selectors.position[use]}): {error}"
+            if setting is self._blank:
+                self._refusals.append(problem)
+            else:
+                self._problems.append(f"{setting.where}: {problem}")
+
+
+def _check_expectations(layer: Layer, setting: LayerSetting) -> None:
+    for name, expected in setting.expect.items():
+        found = (
+            layer.tensors["weight"].tensor.shape
+            if name == "shape" and "weight" in layer.tensors
+            else layer.attributes.get(name)
+        )
+        if (found if isinstance(found, tuple) else (found,)) != expected:
+            shown = list(found) if isinstance(found, tuple) else found
+            raise ValueError(
+                f"the config is for another model: it expects {name} {list(expected)}, but finds {shown}"
+            )

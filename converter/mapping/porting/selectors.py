@@ -1,0 +1,87 @@
+"""Finds the layer, or the loose weight, that each entry of a config's `layers` means."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from converter.layers import Network
+from converter.layers.kinds import Found
+from converter.mapping.config import Config, LayerSetting
+from converter.text import listed, suggestion
+
+_MOST_SUGGESTIONS = 20
+
+
+class Selectors:
+    """A layer answers to its op or kind and position, its nodes, its weights and its name, in that order."""
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+        self.counts: Counter[str] = Counter()
+        self.position: dict[Found, str] = {}
+        self._tables: list[dict[str, list[Found | str]]] = [{}, {}, {}, {}]
+        for use in network.uses:
+            positions = []
+            for family in dict.fromkeys([use.layer.op_type, use.layer.kind]):
+                positions.append(f"{family}#{self.counts[family]}")
+                self.counts[family] += 1
+            self.position[use] = positions[0 if use.layer.op_type in _PLAIN_OPS else -1]
+            own = [] if use.repeats else [*use.layer.sources, *use.aliases.values()]
+            for table, names in zip(
+                self._tables, (positions, use.layer.nodes, own, own and [use.layer.name])
+            ):
+                for name in dict.fromkeys(names):
+                    table.setdefault(name, []).append(use)
+        for name in network.loose:
+            self._tables[2][name] = [name]
+
+    def find(self, selector: str) -> list[Found | str]:
+        return next((table[selector] for table in self._tables if selector in table), [])
+
+    def resolve(self, config: Config, problems: list[str]) -> dict[Found | str, LayerSetting]:
+        wrong = [
+            f"{self.counts[op]} {op} where it expects {n}"
+            for op, n in config.expect.items()
+            if self.counts[op] != n
+        ]
+        if wrong:
+            problems.append(
+                f"{config.where}: this config is for another model: this one has {', '.join(wrong)}"
+            )
+            return {}
+        settings: dict[Found | str, LayerSetting] = {}
+        for setting in config.layers:
+            found = self.find(setting.selector)
+            if len(found) != 1:
+                problems.append(f"{setting.where}: {self._why_not(setting.selector, found, len(problems))}")
+            elif (earlier := settings.setdefault(found[0], setting)) is not setting:
+                problems.append(
+                    f"{setting.where}: {setting.selector!r} is the layer that {earlier.where} describes"
+                )
+        return settings
+
+    def _why_not(self, selector: str, found: list[Found | str], earlier_problems: int) -> str:
+        if found:
+            choices = listed([self.position[use] for use in found if isinstance(use, Found)])
+            return f"{selector!r} fits several layers; use one of {choices}"
+        family, marker, _ = selector.partition("#")
+        if marker and self.counts[family]:
+            return f"there is no {selector!r}: the model has {family}#0 to {family}#{self.counts[family] - 1}"
+        names = (name for table in self._tables for name in table)
+        hint = suggestion(selector, names) if earlier_problems < _MOST_SUGGESTIONS else ""
+        return f"no layer is known as {selector!r}{hint}"
+
+
+# Ops whose name says what the layer is.
+_PLAIN_OPS = (
+    "Conv",
+    "ConvTranspose",
+    "Gemm",
+    "MatMul",
+    "BatchNormalization",
+    "LayerNormalization",
+    "PRelu",
+    "LSTM",
+    "GRU",
+    "RNN",
+)
