@@ -37,10 +37,14 @@ class Module(NamedTuple):
 
 
 class Call(NamedTuple):
-    """One call of a live module. Calls with equal `input_id` were given the very same array."""
+    """One call of a live module. Calls with equal `input_id` were given the very same array.
+
+    `input_shape` has the channels first if the module is a convolution, whatever the framework's order.
+    """
 
     path: str
     input_id: int
+    input_shape: Shape | None = None
 
 
 class Target(NamedTuple):
