@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from converter.errors import ModelError, WeightportError
-from converter.tensor import Shape, Tensor
+from converter.tensor import DTYPES, Shape, Tensor
 from converter.tensor.base import MAX_RANK
 from converter.text import counted, elide
 
@@ -31,13 +31,36 @@ class Checkpoint:
         self.files = [label]
         self.group_attributes: dict[str, dict[str, str]] = {}
 
-    def record(self, key: str) -> dict[str, str]:
-        """A table that `convert` left in the metadata, such as `original_names`. Empty if there is none."""
+    def original_names(self) -> dict[str, str]:
+        """Each tensor's name, mapped to what it was before `convert` escaped it for the format."""
+        with self._record("original_names", "{}") as table:
+            names = {name: str(table.get(name, name)) for name in self.tensors}
+            if len(set(names.values())) < len(names):
+                raise ValueError("it gives two tensors one name")
+            return names
+
+    def original_dtypes(self) -> dict[str, str]:
+        """Each tensor's name, mapped to its type before `convert` widened it for the format."""
+        dtypes = {}
+        with self._record("original_dtypes", "{}") as table:
+            for name, tensor in self.tensors.items():
+                stored = tensor.dtype.name
+                # Another tool may have changed the tensor and kept the metadata.
+                still_widened = name in table and DTYPES[table[name]].widened == stored
+                dtypes[name] = table[name] if still_widened else stored
+        return dtypes
+
+    def recorded_convs(self) -> list[dict[str, Any]]:
+        """The attributes of the source model's convolutions, if `convert` wrote this file."""
+        with self._record("convs", "[]") as convs:
+            return [dict(conv) for conv in convs]
+
+    @contextmanager
+    def _record(self, key: str, default: str) -> Iterator[Any]:
+        import json
+
         with damage_named(self.label, f"the metadata entry weightport.{key}"):
-            table = json.loads(self.metadata.get(f"weightport.{key}", "{}"))
-            if not is_text_table(table):
-                raise ValueError("it does not map names to text")
-            return dict(table)
+            yield json.loads(self.metadata.get(f"weightport.{key}", default))
 
     def __repr__(self) -> str:
         return f"Checkpoint({self.label!r}, {self.format}, {counted(len(self.tensors), 'tensor')})"

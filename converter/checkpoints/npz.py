@@ -112,7 +112,7 @@ def _element_type(code: str) -> tuple[DType, int] | None:
     if kind in "US":
         return DTYPES["string"], size * (4 if kind == "U" else 1)
     dtype = DTYPES.get(_SPECIAL.get(code[1:]) or f"{_KINDS.get(kind)}{8 * size}")
-    return dtype and (dtype, size)
+    return (dtype, size) if dtype else None
 
 
 def _native(block: bytes, code: str, dtype: DType) -> Array:

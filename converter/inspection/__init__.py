@@ -1,0 +1,1 @@
+"""Looks at tensors and graphs without changing them: descriptions, statistics and comparisons."""
