@@ -11,6 +11,9 @@ from converter.checkpoints.checkpoint import Checkpoint, damage_named, is_text_t
 from converter.errors import ModelError
 from converter.tensor import MappedFile
 
+# In these, each shard speaks of its own tensors only.
+_TABLES_PER_SHARD = ("weightport.original_names", "weightport.original_dtypes")
+
 
 def read(path: str, file: MappedFile, open_shard: Callable[[str], Checkpoint]) -> Checkpoint:
     with damage_named(path, "the index"):
@@ -34,4 +37,9 @@ def read(path: str, file: MappedFile, open_shard: Callable[[str], Checkpoint]) -
         checkpoint.files += shard.files
         checkpoint.metadata |= shard.metadata
         checkpoint.group_attributes |= shard.group_attributes
+    for key in _TABLES_PER_SHARD:
+        with damage_named(path, f"the shards' metadata entry {key}"):
+            tables = [json.loads(shard.metadata.get(key, "{}")) for shard in shards.values()]
+            if merged := {name: value for table in tables for name, value in table.items()}:
+                checkpoint.metadata[key] = json.dumps(merged, separators=(",", ":"))
     return checkpoint
