@@ -1,0 +1,159 @@
+"""`converter.batch`."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from converter.batches.finding import Found, find_models
+from converter.batches.job import Job, JobResult
+from converter.batches.local import default_worker_count, run_locally
+from converter.batches.options import checked
+from converter.batches.places import assign_places
+from converter.errors import ConfigError, OutputError
+from converter.pipeline.stream import Progress
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor
+
+__all__ = ["Batch", "JobResult", "batch"]
+
+_JOB_LIST_SUFFIXES = (".yaml", ".yml", ".json")
+
+
+class Batch(NamedTuple):
+    """What `batch` did: one result for each job, in the order of the inputs."""
+
+    jobs: list[JobResult]
+    seconds: float
+
+    @property
+    def failed(self) -> list[JobResult]:
+        return [job for job in self.jobs if job.status == "failed"]
+
+    @property
+    def counts(self) -> Counter[str]:
+        """How many jobs have each status."""
+        return Counter(job.status for job in self.jobs)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of `--json`."""
+        jobs = [job._asdict() for job in self.jobs]
+        return {"jobs": jobs, "counts": dict(self.counts), "seconds": self.seconds}
+
+
+def batch(
+    inputs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
+    output: str | os.PathLike[str],
+    *,
+    jobs: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    layout: str | None = None,
+    like: str | os.PathLike[str] | None = None,
+    dtype: object = None,
+    dequantize: bool | None = None,
+    fold_batchnorm: bool | None = None,
+    batchnorm_epsilon: float | None = None,
+    format: str | None = None,
+    max_shard_size: int | str | None = None,
+    dry_run: bool = False,
+    force: bool = False,
+    progress: Progress | None = None,
+) -> Batch:
+    """Convert many models into the folder `output`, skipping those that are up to date.
+
+    A bad model raises nothing: look at the result's `failed`. Arguments not listed here are `convert`'s.
+
+    Args:
+        inputs: folders, globs, model files, `hf://` addresses or YAML job lists.
+        jobs: how many processes to run on this machine. The default is one for each core, up to 16.
+        executor: runs the jobs instead. Its workers must see the same files at the same paths.
+        scheduler: the address of a Dask scheduler, to run the jobs instead.
+        force: convert every model again, and replace files that no batch wrote.
+        progress: called as jobs end, with the bytes of the model files done and in all.
+
+    Raises:
+        WeightportError: for a wrong option, config or job list, before any job has run.
+    """
+    started = time.perf_counter()
+    if sum(choice is not None for choice in (jobs, executor, scheduler)) > 1:
+        raise ConfigError("give only one of a number of jobs, an executor and a scheduler")
+    if jobs is not None and jobs < 1:
+        raise ConfigError(f"the number of jobs must be at least 1, not {jobs}")
+    if not os.fspath(output) or (os.path.lexists(output) and not os.path.isdir(output)):
+        raise OutputError(f"{os.fspath(output)}: a batch writes into a folder, and this is not one")
+    flags = {
+        "config": config,
+        "layout": layout,
+        "like": like,
+        "dtype": dtype,
+        "dequantize": dequantize,
+        "fold_batchnorm": fold_batchnorm,
+        "batchnorm_epsilon": batchnorm_epsilon,
+        "format": format,
+        "max_shard_size": max_shard_size,
+    }
+    sources = [
+        os.fspath(source) for source in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
+    ]
+    folder, run = os.path.abspath(output), os.urandom(8).hex()
+    work = [
+        Job(found.model, folder, place, bool(found.output), found.options, force, dry_run, run)
+        for found, place in assign_places(_find(sources, flags), folder)
+    ]
+    results = _run(work, jobs, executor, scheduler, progress)
+    return Batch(results, time.perf_counter() - started)
+
+
+def _find(sources: list[str], flags: Mapping[str, Any]) -> list[Found]:
+    options = checked(flags)
+    several_folders = sum(map(os.path.isdir, {*map(os.path.abspath, sources)})) > 1
+    models = []
+    for source in sources:
+        is_folder = os.path.isdir(source)
+        if source.lower().endswith(_JOB_LIST_SUFFIXES) and not is_folder:
+            from converter.batches.joblist import read_job_list
+
+            models += read_job_list(source, {name: v for name, v in flags.items() if v is not None})
+        else:
+            models += find_models(source, options, under_own_name=several_folders and is_folder)
+    return models
+
+
+def _run(
+    work: list[Job],
+    count: int | None,
+    executor: Executor | None,
+    address: str | None,
+    progress: Progress | None,
+) -> list[JobResult]:
+    sizes = {job.place: os.path.getsize(job.model) if os.path.isfile(job.model) else 1 for job in work}
+    results: dict[str, JobResult] = {}
+    done, total = 0, sum(sizes.values())
+
+    def finished(job: Job, result: JobResult) -> None:
+        nonlocal done
+        results[job.place] = result
+        done += sizes[job.place]
+        if progress:
+            progress(done, total)
+
+    if progress:
+        progress(0, total)
+    # With the largest first, no worker is left with a long job at the end.
+    queue = sorted(work, key=lambda job: -sizes[job.place])
+    if executor is None and address is None:
+        run_locally(queue, count or default_worker_count(), finished)
+    else:
+        from contextlib import nullcontext
+
+        from converter.batches.remote import dask_executor, run_on
+
+        with nullcontext(executor) if executor is not None else dask_executor(address or "") as engine:
+            run_on(engine, queue, finished)
+    return [results[job.place] for job in work]

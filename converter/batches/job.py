@@ -1,0 +1,51 @@
+"""What goes to a worker, and what comes back. Both are plain data, so any executor can carry them."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Literal, NamedTuple
+
+
+class Job(NamedTuple):
+    """One conversion. `model` and `folder` are absolute, because a worker may run anywhere.
+
+    Attributes:
+        place: the output's path within `folder`, with `/` between its parts.
+        named: whether the user chose the place, which then need not stay with one model.
+        options: `convert`'s keyword arguments.
+        run: tells this batch's outputs from those of an earlier one.
+    """
+
+    model: str
+    folder: str
+    place: str
+    named: bool
+    options: dict[str, Any]
+    force: bool
+    dry_run: bool
+    run: str
+
+    @property
+    def output(self) -> str:
+        return os.path.join(self.folder, *self.place.split("/"))
+
+
+class JobResult(NamedTuple):
+    """How one job ended. `files` are its output's paths; with shards, the last is the index.
+
+    `status` is "skipped" if the output was up to date, and "planned" if a dry run would write it.
+    """
+
+    model: str
+    output: str
+    status: Literal["converted", "skipped", "planned", "failed"]
+    files: tuple[str, ...] = ()
+    tensors: int = 0
+    nbytes: int = 0
+    seconds: float = 0.0
+    notes: tuple[str, ...] = ()
+    error: str | None = None
+
+
+def failure(job: Job, error: str) -> JobResult:
+    return JobResult(job.model, job.output, "failed", error=error)

@@ -1,0 +1,53 @@
+"""Everything that decides an output, so that a change to any of it is noticed."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from converter import hub
+from converter.batches.job import Job
+from converter.batches.records import digest
+from converter.pipeline.shards import INDEX_SUFFIX
+from converter.version import __version__
+
+
+class Recipe:
+    """Make it before reading the inputs: one that changes meanwhile then looks new to the next run."""
+
+    def __init__(self, job: Job) -> None:
+        path = hub.download(hub.parse(job.model)) if hub.is_address(job.model) else job.model
+        self._data_folder = os.path.dirname(path)
+        options = dict(job.options)
+        if isinstance(options.get("config"), str):
+            with open(options["config"], "rb") as file:
+                options["config"] = digest(file.read())
+        if "like" in options:
+            options["like"] = [_version(part) for part in _template_files(options["like"])]
+        self._known = repr((__version__, sorted(options.items()), _version(path)))
+
+    def digest(self, external_data: Sequence[str]) -> str:
+        versions = [_version(os.path.join(self._data_folder, location)) for location in external_data]
+        return digest(f"{self._known}{versions}".encode())
+
+
+def _version(path: str) -> tuple[int, ...]:
+    """Archives and `cp -p` keep a file's time of modification, but not its time of change."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def _template_files(path: str) -> list[str]:
+    if os.path.isdir(path):
+        return sorted(os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
+    if path.endswith(INDEX_SUFFIX):
+        # Reading the template reports what is wrong with it.
+        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError), open(path, "rb") as file:
+            shards = sorted({*json.load(file)["weight_map"].values()})
+            return [path, *(os.path.join(os.path.dirname(path), name) for name in shards)]
+    return [path]
