@@ -8,8 +8,10 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
+from typing import Any, TextIO
 
 from converter.errors import WeightportError
 from converter.text import printable
@@ -29,39 +31,90 @@ _FORMATTER = partial(argparse.RawDescriptionHelpFormatter, width=80, max_help_po
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    with _stoppable(), redirect_stdout(_tolerant(sys.stdout)), redirect_stderr(_tolerant(sys.stderr)):
+        try:
+            try:
+                arguments = _parse(list(sys.argv[1:] if argv is None else argv))
+                status: int = arguments.run(arguments)
+                return status
+            finally:
+                if sys.stdout:
+                    sys.stdout.flush()
+        except WeightportError as error:
+            return _fail(error.problems)
+        except MemoryError:
+            return _fail(["out of memory"])
+        except OSError as error:
+            return _fail([f"{error.filename}: {error.strerror}" if error.filename else str(error)])
+        except KeyboardInterrupt as stop:
+            print("interrupted", file=sys.stderr)
+            return 128 + _signal_behind(stop)
+
+
+class _TolerantStream:
+    """Discards what a closed pipe will not take, so that the command ends with its work and status intact."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def write(self, text: str) -> int:
+        self._attempt(self._stream.write, text)
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Callable[..., object], *arguments: str) -> None:
+        try:
+            action(*arguments)
+        except OSError as error:
+            # Python flushes once more as it exits, and would complain.
+            with open(os.devnull, "wb") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+            if not isinstance(error, BrokenPipeError):
+                raise
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+def _tolerant(stream: TextIO) -> Any:
+    if not isinstance(stream, io.TextIOWrapper):
+        return stream
+    stream.reconfigure(errors="backslashreplace")
+    return _TolerantStream(stream)
+
+
+@contextmanager
+def _stoppable() -> Iterator[None]:
+    """Make SIGTERM act as Ctrl-C does, and see that neither is lost."""
     stops = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     handlers = {n: signal.signal(n, _stop) for n in stops if signal.getsignal(n) == signal.SIG_DFL}
+    report = sys.unraisablehook
+
+    def stop_again(lost: sys.UnraisableHookArgs) -> None:
+        # Python drops an exception raised in a finaliser, and h5py runs several for each dataset.
+        if not isinstance(lost.exc_value, KeyboardInterrupt):
+            return report(lost)
+        from threading import Timer
+
+        Timer(0.01, signal.raise_signal, [_signal_behind(lost.exc_value)]).start()
+
+    sys.unraisablehook = stop_again
     try:
-        try:
-            arguments = _parse(list(sys.argv[1:] if argv is None else argv))
-            status: int = arguments.run(arguments)
-            return status
-        finally:
-            if sys.stdout:
-                sys.stdout.flush()
-    except WeightportError as error:
-        return _fail(error.problems)
-    except MemoryError:
-        return _fail(["out of memory"])
-    except BrokenPipeError:
-        # Python flushes once more as it exits, and would complain.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except OSError as error:
-        return _fail([f"{error.filename}: {error.strerror}" if error.filename else str(error)])
-    except KeyboardInterrupt as stop:
-        print("interrupted", file=sys.stderr)
-        return 128 + int(stop.args[0] if stop.args else signal.SIGINT)
+        yield
     finally:
+        sys.unraisablehook = report
         for number, handler in handlers.items():
             signal.signal(number, handler)
 
 
 def _stop(number: int, _frame: object) -> None:
     raise KeyboardInterrupt(number)
+
+
+def _signal_behind(stop: KeyboardInterrupt) -> int:
+    return int(stop.args[0] if stop.args else signal.SIGINT)
 
 
 def _parse(argv: list[str]) -> argparse.Namespace:

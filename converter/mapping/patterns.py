@@ -43,7 +43,7 @@ class Pattern:
             return match.groupdict("") | {str(n): group for n, group in enumerate(match.groups(""), start=1)}
         if not self.captures:
             return {} if name == self.prefix else None
-        match = self._regex.fullmatch(name, len(self.prefix))
+        match = self._regex.fullmatch(name, len(self.prefix)) if name.startswith(self.prefix) else None
         return match and dict(zip(self.captures, match.groups()))
 
     def fill(self, captures: Mapping[str, str]) -> str:

@@ -11,6 +11,7 @@ from converter.mapping.plan import Plan
 from converter.tensor import Entry, ops
 from converter.text import listed, suggestion
 
+MAX_STEPS = 64
 _MOST_SUGGESTIONS = 20
 
 
@@ -131,6 +132,8 @@ def _outputs(group: _Group, entries: Mapping[str, Entry]) -> Iterator[tuple[str,
     rule = group.rule
     first = next(iter(group.names.values()))
     results = [entries[first]]
+    if len(rule.steps) > MAX_STEPS:
+        raise ValueError(f"the rule is past the limit of {MAX_STEPS} ops")
     if rule.concat_axis is not None:
         if missing := [pattern.text for at, pattern in enumerate(rule.sources) if at not in group.names]:
             raise ValueError(f"the concat finds no partner for it in {listed(missing)}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+from collections.abc import Collection, Mapping
 
 from converter.mapping.plan import Plan
 from converter.reader import Model
@@ -31,9 +32,21 @@ def metadata_for(model: Model, plan: Plan) -> dict[str, str]:
         "format": _FORMATS.get(plan.layout or "", "pt"),
         "weightport.version": __version__,
         "weightport.layout": plan.layout or "onnx",
-        **{
-            f"weightport.{key}": json.dumps(value, separators=(",", ":"))
-            for key, value in records.items()
-            if value
-        },
+        **_encoded(records),
+    }
+
+
+def for_shard(metadata: Mapping[str, str], plan: Plan, names: Collection[str]) -> dict[str, str]:
+    """Each shard records the originals of its own tensors only: a small one has little room."""
+    tables = {"original_names": plan.original_names, "original_dtypes": plan.original_dtypes}
+    own = {key: {name: table[name] for name in names if name in table} for key, table in tables.items()}
+    shared = {key: text for key, text in metadata.items() if key.removeprefix("weightport.") not in tables}
+    return shared | _encoded(own)
+
+
+def _encoded(records: Mapping[str, object]) -> dict[str, str]:
+    return {
+        f"weightport.{key}": json.dumps(value, separators=(",", ":"))
+        for key, value in records.items()
+        if value
     }

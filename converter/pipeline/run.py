@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from converter.errors import OutputError, WeightportError
 from converter.mapping.plan import Plan
 from converter.pipeline import shards
+from converter.pipeline.provenance import for_shard
 from converter.pipeline.staging import check_replaceable, staging_folder
 from converter.pipeline.stream import FileContents, Progress
 from converter.writers import Writer
@@ -48,8 +49,9 @@ class Output:
             old = self.check()
             advance(0)
             for path, tensors in self._files.items():
+                own = for_shard(metadata, self._plan, tensors) if self._sharded else metadata
                 with FileContents(
-                    tensors, metadata, self._plan.group_attributes, progress and advance
+                    tensors, own, self._plan.group_attributes, progress and advance
                 ) as contents:
                     self._run_writer(writer, os.path.join(folder, os.path.basename(path)), contents)
             if self._sharded:

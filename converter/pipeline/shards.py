@@ -12,7 +12,8 @@ from converter.pipeline.staging import prepare_to_replace, signals_deferred
 from converter.tensor import Tensor
 
 INDEX_SUFFIX = ".index.json"
-_SPARE_PREFIX = "previous-"
+# Files with this prefix get deleted, so it must be one that nobody would choose.
+_SPARE_PREFIX = ".weightport-old-"
 
 
 def divide(
@@ -48,7 +49,7 @@ def old_files(output: str, sharded: bool) -> list[str]:
     if sharded or index in found:
         parent, name = os.path.split(output)
         stem, suffix = map(re.escape, os.path.splitext(name))
-        shard = re.compile(rf"({_SPARE_PREFIX})?{stem}-\d{{5,}}-of-\d{{5,}}{suffix}")
+        shard = re.compile(rf"({re.escape(_SPARE_PREFIX)})?{stem}-\d{{5,}}-of-\d{{5,}}{suffix}")
         with suppress(FileNotFoundError):
             found += [
                 os.path.join(parent, name)
@@ -84,19 +85,21 @@ def _step_aside(index: str, needed: Sequence[str], folder: str) -> list[str]:
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         os.unlink(index)  # It describes no output, so there is none to keep whole.
         return []
-    for name in busy:
-        spare = os.path.join(parent, _SPARE_PREFIX + name)
-        with suppress(FileNotFoundError):
-            os.unlink(spare)
-        _duplicate(os.path.join(parent, name), spare)
     table["weight_map"] = {
         tensor: _SPARE_PREFIX + name if name in busy else name for tensor, name in table["weight_map"].items()
     }
+    # Whatever needs room is made in the staging folder, so that a full disk leaves nothing behind.
     bridge = os.path.join(folder, "bridge")
     with open(bridge, "w", encoding="utf-8") as file:
         json.dump(table, file)
+    prepare_to_replace(bridge, index)
+    spares = {_SPARE_PREFIX + name: os.path.join(parent, name) for name in sorted(busy)}
+    for spare, shard in spares.items():
+        _duplicate(shard, os.path.join(folder, spare))
+    for spare in spares:
+        os.replace(os.path.join(folder, spare), os.path.join(parent, spare))
     os.replace(bridge, index)
-    return [os.path.join(parent, _SPARE_PREFIX + name) for name in busy]
+    return [os.path.join(parent, spare) for spare in spares]
 
 
 def _duplicate(source: str, target: str) -> None:

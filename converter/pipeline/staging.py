@@ -16,7 +16,8 @@ from zlib import crc32
 
 from converter.errors import OutputError
 
-_LOCK = ".lock"
+_LOCK = ".weightport-lock"
+_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def check_replaceable(paths: Iterable[str], inputs: Iterable[str], force: bool) -> None:
@@ -80,7 +81,7 @@ def signals_deferred() -> Iterator[None]:
     received: list[int] = []
     previous = {}
     with suppress(ValueError):  # Only the main thread handles signals.
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in _STOP_SIGNALS:
             if signal.getsignal(number) is not None:
                 previous[number] = signal.signal(number, lambda caught, _: received.append(caught))
     try:

@@ -14,7 +14,8 @@ from converter.tensor.stored import map_file, regular_file_size
 
 # Each mapping holds a file descriptor, and some models have a file for every tensor.
 _MOST_MAPPED = 64
-_LARGEST_PLACEHOLDER_BYTES = 1024
+_HEAD_BYTES = 1024
+_LONGEST_LOCATION = 4096
 
 
 class ExternalData:
@@ -34,7 +35,7 @@ class ExternalData:
         """The file and the offset of a tensor's data."""
         where = f"{self._label}: tensor {name!r}"
         location = entries.get("location", "")
-        if not location or "\0" in location:
+        if not location or "\0" in location or len(location) > _LONGEST_LOCATION:
             raise ModelError(f"{where}: its external data has no usable location")
         offset, length = (_byte_count(entries, field, where) for field in ("offset", "length"))
         if length not in (0, nbytes):
@@ -80,20 +81,25 @@ class ExternalFile(MappedFile):
         return memoryview(map_file(path))
 
     def check(self) -> str:
-        """The path, once the file is known to be there and long enough. No weights are read."""
+        """The path, once the file is known to be there and long enough. Only its start is read."""
         if self.path is None:
             raise self._error("cannot be found from bytes alone; pass its folder to load()")
         if not os.path.exists(self.path):
             raise self._error("is missing; it belongs beside the model")
         size = regular_file_size(self.path)
-        if size < self.needed_bytes or size <= _LARGEST_PLACEHOLDER_BYTES:
-            cause = placeholder_cause(map_file(self.path)[:_LARGEST_PLACEHOLDER_BYTES])
-            if size < self.needed_bytes:
-                short = f"is too short (truncated?): it has {size:,} bytes of {self.needed_bytes:,}"
-                raise self._error(f"is {cause}" if cause else short)
-            if cause and size:
-                raise self._error(f"is {cause}")
+        # An HTML page can well be longer than the data that it stands in for.
+        if (size or self.needed_bytes) and (cause := placeholder_cause(self._head(self.path))):
+            raise self._error(f"is {cause}")
+        if size < self.needed_bytes:
+            raise self._error(f"is too short (truncated?): it has {size:,} bytes of {self.needed_bytes:,}")
         return self.path
+
+    def _head(self, path: str) -> bytes:
+        try:
+            with open(path, "rb", buffering=0) as file:
+                return file.read(_HEAD_BYTES)
+        except OSError as error:
+            raise self._error(f"cannot be read: {error.strerror}") from error
 
     def _verify_checksums(self, path: str) -> None:
         import hashlib

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from converter.reader.wire import Data, Message
+from converter.errors import ModelError
+from converter.reader.wire import Data, Message, WireError
 from converter.tensor import DType, Tensor
 
 _brief = reprlib.Repr()
@@ -85,7 +86,12 @@ class Node:
 
     @property
     def metadata(self) -> dict[str, str]:
-        return Message(*self._source).properties(9)
+        try:
+            return Message(*self._source).properties(9)
+        except WireError as error:
+            raise ModelError(
+                f"node {self.name!r}: the file is corrupt near byte {error.position:,}"
+            ) from error
 
     def reads(self) -> list[str]:
         """The inputs, and the outer values that the subgraphs use."""

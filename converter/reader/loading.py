@@ -19,7 +19,11 @@ TEXT_FORMS = {
     **dict.fromkeys([".json", ".onnxjson"], "json"),
     **dict.fromkeys([".onnxtxt", ".onnxtext"], "onnxtxt"),
 }
-_STANDARD_DOMAINS = ("ai.onnx", "com.microsoft")
+# Exporters put functions in these domains, and no runtime has operators there.
+_FUNCTION_PREFIXES = ("pkg.onnxscript", "pkg.torch", "pkg.transformers", "torch.nn.")
+_FUNCTION_DOMAINS = ("local", "this", "__main__")
+# IR 3 requires them too, but some of its exporters wrote none.
+_FIRST_IR_WITH_OPSETS = 4
 _HEAD_BYTES = 1024
 
 
@@ -67,16 +71,14 @@ def _decode(data: Data, label: str, path: str | None, folder: str | None) -> Mod
 
 
 def _check_nothing_is_cut(model: Model) -> None:
-    """Functions come last in the file, and a cut between two fields is still valid protobuf."""
-    defined = {(function.domain, function.name) for function in model.functions}
-    local_domains = {domain for domain, _ in defined}
-    for node in model.all_nodes():
-        if not node.domain or node.domain.startswith(_STANDARD_DOMAINS):
-            continue
-        if not model.opsets or (node.domain in local_domains and (node.domain, node.op_type) not in defined):
-            missing = (
-                f"node {node.name!r} calls {f'{node.domain}.{node.op_type}'!r}, which it does not define"
-            )
+    """Opsets and functions follow the graph, and a cut between two fields is still valid protobuf."""
+    if not model.opsets and model.ir_version >= _FIRST_IR_WITH_OPSETS:
+        raise ModelError(f"{model.label}: the file is truncated: it ends before its list of opsets")
+    local_domains = {*_FUNCTION_DOMAINS, *(function.domain for function in model.functions)}
+    for node in model.undefined_calls():
+        if node.domain in local_domains or node.domain.startswith(_FUNCTION_PREFIXES) or node.overload:
+            called = f"{node.domain}.{node.op_type}"
+            missing = f"node {node.name!r} calls the function {called!r}, which the file does not define"
             raise ModelError(f"{model.label}: the file is truncated: {missing}")
 
 

@@ -17,6 +17,8 @@ from converter.reader.wire import Data, Message
 from converter.tensor import Tensor
 from converter.text import byte_size, counted, suggestion
 
+_RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft")
+
 
 class Model:
     """An ONNX model whose weights stay in the file until they are asked for. `converter.load` makes one.
@@ -98,6 +100,20 @@ class Model:
     def domains(self) -> set[str]:
         """The operator domains that nodes use."""
         return {node.domain for node in self.all_nodes()}
+
+    def undefined_calls(self) -> list[Node]:
+        """The nodes that are neither standard operators nor functions of this model.
+
+        They are custom operators, unless the file was cut just before its functions.
+        """
+        defined = {(function.domain, function.name, function.overload) for function in self.functions}
+        return [
+            node
+            for node in self.all_nodes()
+            if node.domain
+            and not node.domain.startswith(_RUNTIME_DOMAINS)
+            and (node.domain, node.op_type, node.overload) not in defined
+        ]
 
     @cached_property
     def convs(self) -> list[Conv]:

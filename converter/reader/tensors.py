@@ -9,7 +9,7 @@ from converter.reader import typed_fields
 from converter.reader.external import ExternalData
 from converter.reader.wire import VARINT, Data, Message, fields, key, signed, text, varints
 from converter.tensor import DTYPES, DType, MappedFile, Shape, Stored, Streamed, Tensor
-from converter.tensor.base import MAX_RANK
+from converter.tensor.base import MAX_ELEMENTS, MAX_RANK
 
 _TYPE_NAMES = """float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64
     complex64 complex128 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz uint4 int4
@@ -18,7 +18,6 @@ ONNX_DTYPES = {code: DTYPES[name] for code, name in enumerate(_TYPE_NAMES.split(
 
 _DIM, _PACKED_DIMS, _TYPE, _SEGMENT = key(1, VARINT), key(1), key(2, VARINT), key(3)
 _NAME, _RAW, _LOCATION = key(8), key(9), key(14, VARINT)
-_MOST_ELEMENTS = 1 << 56
 # Sparse tensors may expand to this, or to a multiple of the file's size if that is more.
 _SPARSE_BYTES, _SPARSE_RATIO = 2 << 30, 1000
 
@@ -56,14 +55,15 @@ class TensorReader:
             elif field == _LOCATION:
                 is_external = first
             elif field == _SEGMENT:
-                raise self._error(known_as or name, "it is stored in segments, which no runtime reads")
+                name = known_as or Message(data, start, stop).text(8)
+                raise self._error(name, "it is stored in segments, which no runtime reads")
         name = known_as or name
         dtype = ONNX_DTYPES.get(code)
         if dtype is None:
             raise self._error(name, f"unknown data type {signed(code)}")
         shape = tuple(dims)
         size: int = prod(shape) if len(shape) <= MAX_RANK else 0
-        if not 0 < size < _MOST_ELEMENTS:
+        if not 0 < size < MAX_ELEMENTS:
             self._check_shape(name, shape)
         nbytes = (size * dtype.bits + 7) // 8
         if is_external and dtype.bits:
@@ -109,7 +109,7 @@ class TensorReader:
         shape = [length if length < 0 else signed(length) for length in dims]
         if min(shape, default=0) < 0:
             raise self._error(name, f"its shape {shape} has a negative dimension")
-        if prod(length or 1 for length in shape) >= _MOST_ELEMENTS:
+        if prod(length or 1 for length in shape) >= MAX_ELEMENTS:
             raise self._error(name, f"its shape {shape} is past the limit of 2^56 elements")
 
     def _error(self, name: str, cause: str) -> ModelError:

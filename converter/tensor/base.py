@@ -18,6 +18,8 @@ Piece: TypeAlias = "memoryview | Callable[[], Array]"
 
 BLOCK_BYTES = 4 << 20
 MAX_RANK = 32
+# Lengths of zero aside. numpy refuses even an empty array whose other lengths are too great.
+MAX_ELEMENTS = 1 << 56
 
 
 class Tensor:

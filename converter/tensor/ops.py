@@ -7,7 +7,17 @@ from functools import partial
 from itertools import accumulate, chain
 from math import prod
 
-from converter.tensor.base import MAX_RANK, Array, Piece, Shape, Streamed, Tensor, computed, piece_array
+from converter.tensor.base import (
+    MAX_ELEMENTS,
+    MAX_RANK,
+    Array,
+    Piece,
+    Shape,
+    Streamed,
+    Tensor,
+    computed,
+    piece_array,
+)
 from converter.tensor.dtypes import DTYPES, DType
 from converter.tensor.view import View
 
@@ -49,7 +59,7 @@ def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     if list(shape).count(-1) > 1 or min(shape, default=0) < -1 or len(shape) > MAX_RANK:
         raise ValueError(f"{list(shape)} is not a shape: at most {MAX_RANK} lengths, of which one may be -1")
     full = tuple(tensor.size // max(known, 1) if length == -1 else length for length in shape)
-    if prod(full) != tensor.size or (-1 in shape and not known):
+    if prod(full) != tensor.size or (-1 in shape and not known) or prod(filter(None, full)) >= MAX_ELEMENTS:
         raise ValueError(f"{tensor.size:,} elements do not fit the shape {list(shape)}")
     return tensor if full == tensor.shape else _restride(tensor, lambda view: view.reshaped(full))
 

@@ -30,8 +30,10 @@ class Hdf5Writer(Writer):
         }
         # An escaped name is a dataset at the root, and must not land on a group.
         groups = {name.partition("/")[0] for name in names if "/" in name and name not in escaped}
+        # Nor may it once the pipeline has added `~2` to make it distinct.
+        groups |= {group.rpartition("~")[0] for group in groups if "~" in group}
         for name, safe in escaped.items():
-            while safe in groups or any(group.startswith(f"{safe}~") for group in groups if "~" in group):
+            while safe in groups:
                 escaped[name] = safe = f"{safe}%"
         return escaped
 

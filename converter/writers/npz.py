@@ -19,6 +19,8 @@ from converter.writers.zip_stream import MAX_FIELD_BYTES, ZipStream
 _UNSAFE = r"[\x00-\x1f\x7f-\x9f\\]|\A/|(?<=\A[A-Za-z]):|(?:\A|(?<=/))\.\.(?=[. ]*(?:/|\Z))"
 _MAYBE_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\\]|\.\.|\A(?:/|.:)")
 _LONGEST_NAME = MAX_FIELD_BYTES // 4 - 32
+_DISPENSABLE_KEY = "weightport.convs"
+MAX_PADDED_STRING_BYTES = 1 << 29
 _KIND_CODES = {"float": "f", "int": "i", "uint": "u", "complex": "c", "bool": "b"}
 
 
@@ -30,11 +32,11 @@ class NpzWriter(Writer):
 
     def escape(self, names: Collection[str]) -> Mapping[str, str]:
         escaped = {name: percent_escaped(name, _UNSAFE) for name in filter(_MAYBE_UNSAFE.search, names)}
-        final = {escaped.get(name, name) for name in names}
         for name in names:
             safe = escaped.get(name, name)
-            # numpy would answer a request for `d.npy` with the member that holds `d`.
-            if safe.endswith(".npy") and safe[:-4] in final:
+            # numpy would answer a request for `d.npy` with the member that holds `d`. Any name with
+            # `%` or `~` may be what another one is escaped to.
+            if safe.endswith(".npy") and (safe[:-4] in names or "%" in safe or "~" in safe):
                 escaped[name] = safe = safe[:-4] + "%2Enpy"
             if len(safe) > _LONGEST_NAME:
                 escaped[name] = safe[:_LONGEST_NAME] + "~"
@@ -42,11 +44,7 @@ class NpzWriter(Writer):
 
     def write(self, path: str, contents: Contents) -> None:
         tensors = contents.tensors
-        # A member that is no array would make MLX refuse the file, so the comments carry the metadata.
-        text = json.dumps(dict(contents.metadata), separators=(",", ":")).encode()
-        comments = [text[at : at + MAX_FIELD_BYTES] for at in range(0, len(text), MAX_FIELD_BYTES)]
-        if len(comments) > len(tensors) + 1:
-            raise OutputError("the metadata does not fit in the comments of an npz file; use another format")
+        comments = _comments(contents.metadata, most=len(tensors) + 1)
         with open_output(path, sum(tensor.nbytes for tensor in tensors.values())) as file:
             archive = ZipStream(file, member_comments=comments[1:])
             numeric = [name for name, tensor in tensors.items() if not tensor.dtype.is_string]
@@ -63,8 +61,21 @@ class NpzWriter(Writer):
             archive.finish(comments[0])
 
 
+def _comments(metadata: Mapping[str, str], most: int) -> list[bytes]:
+    """A member that is no array would make MLX refuse the file, so the comments carry the metadata."""
+    for left_out in (None, _DISPENSABLE_KEY):
+        kept = {key: value for key, value in metadata.items() if key != left_out}
+        text = json.dumps(kept, separators=(",", ":")).encode()
+        if len(text) <= most * MAX_FIELD_BYTES:
+            return [text[at : at + MAX_FIELD_BYTES] for at in range(0, len(text), MAX_FIELD_BYTES)]
+    raise OutputError("the metadata does not fit in the comments of an npz file; use another format")
+
+
 def _add_strings(archive: ZipStream, name: str, tensor: Tensor) -> None:
     strings = tensor.numpy()
+    if 4 * tensor.size * max(map(len, strings.flat), default=0) > MAX_PADDED_STRING_BYTES:
+        padded = f"npz pads strings to the longest, past the limit of {MAX_PADDED_STRING_BYTES:,} bytes"
+        raise ConversionError(f"tensor {name!r}: {padded}; write HDF5")
     fixed = strings.astype(str)
     if fixed.tolist() != strings.tolist():
         raise ConversionError(f"tensor {name!r}: npz cannot hold a string that ends in NUL")

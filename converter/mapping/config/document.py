@@ -12,6 +12,8 @@ from converter.text import suggestion
 
 T = TypeVar("T")
 
+MAX_DEPTH = 32
+
 
 class Item:
     """A scalar's text, a list, a mapping, or None where nothing was written."""
@@ -25,15 +27,20 @@ class Item:
         self.weight = 1
 
     @classmethod
-    def of(cls, value: Any, where: str) -> Item:
+    def of(cls, value: Any, where: str, depth: int = 0) -> Item:
         """The tree for Python data."""
+        if depth > MAX_DEPTH:
+            raise ConfigError(f"{where}: nesting is deeper than the limit of {MAX_DEPTH}")
         if isinstance(value, Mapping):
-            return cls({str(key): cls.of(item, f"{where}[{key!r}]") for key, item in value.items()}, where)
+            pairs = value.items()
+            return cls({str(key): cls.of(item, f"{where}[{key!r}]", depth + 1) for key, item in pairs}, where)
         if isinstance(value, list | tuple):
-            return cls([cls.of(item, f"{where}[{index}]") for index, item in enumerate(value)], where)
+            return cls([cls.of(item, f"{where}[{at}]", depth + 1) for at, item in enumerate(value)], where)
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
-        return cls(None if value is None else str(value), where)
+        return cls(
+            None if value is None else str(value.__name__ if isinstance(value, type) else value), where
+        )
 
     def error(self, problem: str) -> ConfigError:
         return ConfigError(f"{self.where}: {problem}")
@@ -60,7 +67,8 @@ class Item:
         if self.value is None:
             return {}
         if not isinstance(self.value, dict):
-            raise self.error(f"expected `key: value` pairs, but found {self._found()}")
+            remedy = "; add a space after `:`" if isinstance(self.value, str) and ":" in self.value else ""
+            raise self.error(f"expected `key: value` pairs, but found {self._found()}{remedy}")
         return self.value
 
     def fields(self, readers: Mapping[str, Callable[[Item], Any]]) -> dict[str, Any]:

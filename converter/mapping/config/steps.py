@@ -28,9 +28,10 @@ def read_step(item: Item) -> Step:
 def _over_axes(name: str, op: Callable[..., Tensor], key: str, required: bool) -> Callable[[Item], Step]:
     def read(item: Item) -> Step:
         if isinstance(item.value, dict):
-            item = next(
-                iter(item.fields({key: lambda inner: inner, "axis": lambda inner: inner}).values()), item
-            )
+            given = item.fields(dict.fromkeys([key, "axis"], lambda inner: inner))
+            if len(given) != 1:
+                raise item.error(f"`{name}` takes one list, as in {{{name}: [0]}}")
+            (item,) = given.values()
         if item.value is None:
             if required:
                 raise item.error(f"`{name}` needs its {key}, as in {{{name}: [0]}}")

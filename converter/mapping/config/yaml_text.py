@@ -9,12 +9,12 @@ from typing import Any
 import yaml
 
 from converter.errors import ConfigError
-from converter.mapping.config.document import Item
+from converter.mapping.config.document import MAX_DEPTH, Item
 
 MAX_BYTES = 32 << 20
-MAX_DEPTH = 32
 MAX_ALIASED_VALUES = 200_000
 
+_CHARACTERS_PER_VALUE = 100
 _LOADER = yaml.CBaseLoader if yaml.__with_libyaml__ else yaml.BaseLoader
 
 
@@ -59,6 +59,7 @@ class _Builder:
         item = Item(None, f"{self._label}:{event.start_mark.line + 1}")
         if isinstance(event, yaml.ScalarEvent):
             item.value = event.value if event.style or event.value not in ("", "~", "null") else None
+            item.weight += len(event.value) // _CHARACTERS_PER_VALUE
         elif isinstance(event, yaml.AliasEvent):
             return self._alias(event.anchor or "", item)
         elif depth >= MAX_DEPTH:

@@ -18,7 +18,7 @@ _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 def convert(data: Array, source: DType, target: DType, name: str) -> Array:
     """Both `data` and the result are in their type's storage form."""
-    data = _widen(data, source)
+    original = data = _widen(data, source)
     with np.errstate(all="ignore"):
         if target.is_float and target.bits < 32 and data.dtype != np.float32:
             data = _to_float32_rounding_to_odd(data)
@@ -32,7 +32,7 @@ def convert(data: Array, source: DType, target: DType, name: str) -> Array:
             lost = None if exact else _lost(data, _widen(result, target), target)
     if lost is not None and lost.any():
         outcome = "would overflow" if target.is_float or target.is_complex else "cannot be held exactly by"
-        raise ConversionError(f"tensor {name!r}: the value {data[lost][0]:g} {outcome} {target}")
+        raise ConversionError(f"tensor {name!r}: the value {original[lost][0]:g} {outcome} {target}")
     return result
 
 
@@ -40,11 +40,15 @@ def _lost(before: Array, after: Array, target: DType) -> Array:
     lost: Array
     if not (target.is_float or target.is_complex):
         lost = before != after
+        if before.dtype.kind == "f" and target.bits >= 32:
+            # Some processors saturate, and the largest integer compares equal to the float above it.
+            lost |= before >= np.float64(2 ** (target.bits - target.is_signed))
     elif target.bits < 8:
         # These types have neither infinity nor NaN, and saturate.
         lost = ~(np.abs(before) <= _all_values(target).max())
     else:
-        lost = np.isfinite(before) & ~np.isfinite(after)
+        # Some 8-bit types have no infinity, and turn it into NaN.
+        lost = (np.isfinite(before) & ~np.isfinite(after)) | (np.isnan(after) & ~np.isnan(before))
     return lost
 
 
@@ -72,6 +76,8 @@ def _to_float32_rounding_to_odd(data: Array) -> Array:
     """A float32 that rounds to any narrower type just as `data` itself would."""
     if data.dtype == np.float16:
         return _vector_cast(data, np.empty(len(data), np.float32), "float32")
+    if data.dtype.kind in "iu" and data.itemsize == 8:
+        data = _to_float64_rounding_to_odd(data)
     near = data.astype(np.float32)
     if data.itemsize < 4:
         return near
@@ -80,6 +86,12 @@ def _to_float32_rounding_to_odd(data: Array) -> Array:
     bits -= inexact & (np.abs(near) > np.abs(data.astype(np.float64)))
     bits |= inexact
     return near
+
+
+def _to_float64_rounding_to_odd(integers: Array) -> Array:
+    """Past 2^53, the bits that a float64 would round away are folded into one that it keeps."""
+    sticky = np.where(integers & 0x7FF, integers >> 11 << 11 | 0x800, integers)
+    return np.where(np.abs(integers.astype(np.float64)) >= 2.0**53, sticky, integers).astype(np.float64)
 
 
 def _to_half(data: Array, target: DType) -> tuple[Array, bool]:
@@ -96,6 +108,11 @@ def _vector_cast(data: Array, out: Array, name: str) -> Array:
     import numkong
 
     # Payloads in an ONNX file are unaligned, which numkong rejects.
+    data = data if data.flags.aligned else data.copy()
     if len(data):
-        out[:] = np.frombuffer(numkong.astype(data if data.flags.aligned else data.copy(), name), out.dtype)
+        out[:] = np.frombuffer(numkong.astype(data, name), out.dtype)
+        # numkong rounds a NaN's payload as if it were a number, which can give infinity or zero.
+        if name == "bfloat16" and np.isnan(data.max()):
+            nans = np.isnan(data)
+            out[nans] = np.where(np.signbit(data[nans]), 0xFFC0, 0x7FC0)
     return out

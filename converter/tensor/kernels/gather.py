@@ -17,6 +17,7 @@ _TILE_ROWS = 256
 _PADDING_BYTES = 64
 _LARGEST_BAND_BYTES = 24 << 20
 _NEAR_STRIDE_BYTES = 128
+_UNTILED_SIZE = 4096
 
 
 def strided(array: Array, offset: int, factors: Sequence[tuple[int, int]]) -> Array:
@@ -61,7 +62,7 @@ def _copy_band(view: Array, file_bytes_per_element: float) -> Array:
 
 
 def _copy(out: Array, view: Array) -> None:
-    if view.ndim < 2 or view.size <= 4096 or abs(view.strides[-1]) <= _NEAR_STRIDE_BYTES:
+    if view.ndim < 2 or view.size <= _UNTILED_SIZE or abs(view.strides[-1]) <= _NEAR_STRIDE_BYTES:
         out[...] = view
         return
     scratch = np.empty((_TILE_ROWS, _TILE + _PADDING_BYTES // view.itemsize), view.dtype)
