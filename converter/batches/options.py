@@ -12,6 +12,8 @@ from converter.mapping.config.loading import find_config
 from converter.writers import find_writer, writer_for_path
 
 _DEFAULT_FORMAT = "safetensors"
+# Keras chooses how to read a file by this ending.
+_KERAS_SUFFIX = ".weights.h5"
 
 
 def checked(options: Mapping[str, Any], output: str | None = None) -> dict[str, Any]:
@@ -40,7 +42,7 @@ def checked(options: Mapping[str, Any], output: str | None = None) -> dict[str, 
     return result
 
 
-def output_suffix(format: str, layout: str | None) -> str:
+def output_suffix(format: str, like: str | None) -> str:
     suffix = find_writer(format).suffixes[0]
-    # Keras tells a weights file by this ending.
-    return ".weights.h5" if (suffix, layout) == (".h5", "keras") else suffix
+    like_keras = like is not None and like.lower().endswith(_KERAS_SUFFIX)
+    return _KERAS_SUFFIX if suffix == ".h5" and like_keras else suffix

@@ -14,7 +14,6 @@ from converter.batches import records
 from converter.batches.finding import Found
 from converter.batches.options import output_suffix
 from converter.errors import ConfigError, OutputError
-from converter.mapping.config import load_config
 
 _SHARD_NUMBER = re.compile(r"-(\d{5,})-of-(\d{5,})(?=\.[^./]*\Z)")
 
@@ -67,14 +66,10 @@ def assign_places(models: Sequence[Found], folder: str) -> list[tuple[Found, str
 def _distinct(models: Sequence[Found]) -> list[tuple[Found, str]]:
     """Each job with its output's suffix. A model that two arguments name is converted once."""
     jobs: dict[tuple[str, str], tuple[Found, str]] = {}
-    suffixes: dict[int, str] = {}
     suffix_for = cache(output_suffix)
     for found in models:
         options = found.options
-        if not found.output and id(options) not in suffixes:
-            layout = options.get("layout") or load_config(options.get("config")).layout
-            suffixes[id(options)] = suffix_for(options["format"], layout)
-        suffix = "" if found.output else suffixes[id(options)]
+        suffix = "" if found.output else suffix_for(options["format"], options.get("like"))
         first, _ = jobs.setdefault((found.model, found.output or suffix), (found, suffix))
         if first.options != options:
             raise ConfigError(

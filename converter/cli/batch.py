@@ -20,7 +20,7 @@ EXAMPLE = """examples:
   weightport batch "zoo/**/*_fp32.onnx" -o weights --format npz --jobs 4
   weightport batch jobs.yaml -o /shared/weights --scheduler tcp://head:8786"""
 
-_MOST_PROBLEMS = 5
+_MOST_LINES = 5
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -81,8 +81,8 @@ def _table(result: Batch) -> Iterator[str]:
 
 
 def _error_lines(job: JobResult) -> Iterator[str]:
-    problems = (job.error or "").split("\n")
-    for problem in problems[:_MOST_PROBLEMS]:
-        yield f"error: {problem}" if job.model in problem else f"error: {job.model}: {problem}"
-    if len(problems) > _MOST_PROBLEMS:
-        yield f"... and {len(problems) - _MOST_PROBLEMS:,} more lines, which --json shows"
+    first, *rest = (job.error or "").split("\n")
+    yield f"error: {first}" if job.model in first else f"error: {job.model}: {first}"
+    yield from (f"  {line}" for line in rest[:_MOST_LINES])
+    if len(rest) > _MOST_LINES:
+        yield f"  ... and {counted(len(rest) - _MOST_LINES, 'more line')}, which --json shows"

@@ -5,7 +5,10 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
+import numpy as np
+import onnx
 import pytest
+from safetensors.numpy import save_file
 
 from converter.api.batch import batch
 from converter.batches.job import Job
@@ -47,6 +50,20 @@ def test_a_change_converts_again(tmp_path, run, change):
     assert_holds(job.files, weights)
     assert tree(tmp_path / "out") == sorted(map(os.path.basename, job.files))
     assert run(**options | {"force": False}).status == "skipped"
+
+
+def test_a_changed_template_converts_again(tmp_path, run):
+    weight = np.arange(6, dtype=np.float32).reshape(2, 3)
+    model = onnx.parser.parse_model(
+        """<ir_version: 8, opset_import: ["" : 17]>
+        g (float[1, 2] x) => (float[1, 3] y) <float[2, 3] w = {0, 1, 2, 3, 4, 5}> { y = MatMul(x, w) }"""
+    )
+    onnx.save(model, tmp_path / "m.onnx")
+    options = {"like": tmp_path / "t.safetensors", "layout": "pytorch"}
+    for name in ("fc.weight", "head.weight"):
+        save_file({name: np.zeros((3, 2), np.float32)}, options["like"])
+        assert_holds(run(**options).files, {name: weight.T})
+        assert run(**options).status == "skipped"
 
 
 def test_a_templates_shards_are_part_of_the_recipe(tmp_path):
