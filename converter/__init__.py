@@ -20,27 +20,45 @@ from converter.errors import (
 from converter.version import __version__
 
 if TYPE_CHECKING:
+    from converter.api.batch import Batch, batch
     from converter.api.convert import Conversion, convert
+    from converter.api.diff import Diff, TensorDiff, diff
+    from converter.api.inspect import Inspection, inspect
     from converter.api.load import load
+    from converter.api.load_into import load_into
+    from converter.api.match import match
+    from converter.api.verify import Verification, verify
+    from converter.mapping.matching import Match
     from converter.reader import Graph, Model, Node, ValueInfo
     from converter.tensor import DType, Tensor
     from converter.writers import Contents, Writer
 
 _HOMES = {
+    "api.batch": ("Batch", "batch"),
     "api.convert": ("Conversion", "convert"),
+    "api.diff": ("Diff", "TensorDiff", "diff"),
+    "api.inspect": ("Inspection", "inspect"),
     "api.load": ("load",),
+    "api.load_into": ("load_into",),
+    "api.match": ("match",),
+    "api.verify": ("Verification", "verify"),
+    "mapping.matching": ("Match",),
     "reader": ("Graph", "Model", "Node", "ValueInfo"),
     "tensor": ("DType", "Tensor"),
     "writers": ("Contents", "Writer"),
 }
 
 __all__ = [
+    "Batch",
     "ConfigError",
     "Contents",
     "Conversion",
     "ConversionError",
     "DType",
+    "Diff",
     "Graph",
+    "Inspection",
+    "Match",
     "MatchError",
     "MissingExtraError",
     "Model",
@@ -48,12 +66,20 @@ __all__ = [
     "Node",
     "OutputError",
     "Tensor",
+    "TensorDiff",
     "ValueInfo",
+    "Verification",
     "WeightportError",
     "Writer",
     "__version__",
+    "batch",
     "convert",
+    "diff",
+    "inspect",
     "load",
+    "load_into",
+    "match",
+    "verify",
 ]
 
 if not TYPE_CHECKING:

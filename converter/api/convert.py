@@ -127,8 +127,9 @@ def convert(
         loaded = load(model)
         inputs = [*loaded.check_files(), *filter(None, [settings.path])]
         try:
-            plan = make_plan(loaded, settings)
+            plan = make_plan(loaded, settings) if like is None else _plan_like(loaded, like, settings, inputs)
             if writer:
+                _suit_loader(plan, writer, path or "")
                 fit(plan, writer)
             files = Output(plan, path, settings.max_shard_size, inputs, force) if path else None
             result = Conversion(loaded, plan, files.paths if files else [], inputs, dry_run, 0.0)
@@ -155,3 +156,25 @@ def _choose_writer(path: str | None, config: Config, dry_run: bool) -> Writer | 
     if config.format:
         return find_writer(config.format)
     return writer_for_path(path) if path else None
+
+
+def _plan_like(model: Model, like: str | os.PathLike[str], config: Config, inputs: list[str]) -> Plan:
+    from converter.checkpoints import open_checkpoint
+    from converter.mapping.matching import plan_for_target
+    from converter.targets.template import describe_template
+
+    template = open_checkpoint(like)
+    inputs += template.files
+    return plan_for_target(model, describe_template(template), config)
+
+
+def _suit_loader(plan: Plan, writer: Writer, path: str) -> None:
+    if plan.layout and ".h5" in writer.suffixes:
+        from converter.mapping.layouts import LAYOUTS
+
+        plan.group_attributes = LAYOUTS[plan.layout].group_attributes(plan.entries)
+        if plan.group_attributes and path.lower().endswith(".weights.h5"):
+            raise OutputError(
+                f"{path}: a .weights.h5 file goes by the structure of your Keras model, so it needs "
+                "--like TEMPLATE; or name the file .h5, and load it with by_name=True"
+            )

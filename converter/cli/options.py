@@ -10,8 +10,18 @@ from converter.mapping.config import spelling
 
 T = TypeVar("T")
 
-_MAPPING = ("config", "layout", "fold_batchnorm", "batchnorm_epsilon")
-_CONVERSION = (*_MAPPING, "like", "dtype", "dequantize", "format", "max_shard_size", "dry_run", "force")
+_TARGET = ("config", "layout", "batchnorm_epsilon")
+_CONVERSION = (
+    *_TARGET,
+    "fold_batchnorm",
+    "like",
+    "dtype",
+    "dequantize",
+    "format",
+    "max_shard_size",
+    "dry_run",
+    "force",
+)
 
 
 def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -26,19 +36,13 @@ def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
     return checked
 
 
-def add_mapping_flags(parser: argparse.ArgumentParser) -> None:
+def add_target_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-c", "--config", help="a YAML file, or a shipped config: arcface-r50, arcface-r100")
     add(
         "--layout",
         type=typed(spelling.layout),
         help=f"use a framework's names and axis order: {', '.join(spelling.LAYOUTS)}",
-    )
-    add(
-        "--fold-batchnorm",
-        action="store_true",
-        default=None,
-        help="fold batch norms into the layers before them",
     )
     add(
         "--batchnorm-epsilon",
@@ -54,7 +58,7 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
-    add_mapping_flags(parser)
+    add_target_flags(parser)
     add = parser.add_argument
     add("--like", metavar="TEMPLATE", help="a checkpoint of your untrained model, whose keys the output gets")
     add(
@@ -63,6 +67,12 @@ def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
         help="cast floating-point weights: float16, bfloat16, float32",
     )
     add("--dequantize", action="store_true", default=None, help="turn quantised weights into floats")
+    add(
+        "--fold-batchnorm",
+        action="store_true",
+        default=None,
+        help="fold batch norms into the layers before them",
+    )
     add("--format", help="safetensors, npz, hdf5, or a plugin's format")
     add(
         "--max-shard-size",
@@ -74,8 +84,8 @@ def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
     add_output_flags(parser)
 
 
-def mapping_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in _MAPPING}
+def target_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(arguments, name) for name in _TARGET}
 
 
 def conversion_options(arguments: argparse.Namespace) -> dict[str, Any]:

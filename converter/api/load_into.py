@@ -1,0 +1,49 @@
+"""`converter.load_into`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from converter.api.load import load
+from converter.errors import MatchError
+from converter.mapping.config import ConfigSource, load_config
+from converter.mapping.matching import Match, match_target
+from converter.mapping.matching.following import plan_for_match
+from converter.reader import ModelSource
+from converter.targets.live import adapt
+from converter.targets.settings import differences
+
+
+def load_into(target: object, model: ModelSource, *, config: ConfigSource | None = None) -> Match:
+    """Fill a live PyTorch, Keras, Flax NNX or MLX model with an ONNX model's weights: wholly, or not at all.
+
+    The target is run once in inference mode, to learn the order of its calls.
+
+    Args:
+        target: the user's model.
+        model: a path, an `hf://` address, bytes, or a loaded Model.
+        config: its `layers` settle or override pairings, and its `drop` rules leave weights out.
+
+    Raises:
+        MatchError: if the pairing is not certain, or a layer's settings differ in a way that no weights mend.
+    """
+    live = adapt(target)
+    settings = load_config(config, layout=live.layout)
+    loaded = load(model)
+    loaded.check_files()
+    described = live.describe(loaded)
+    found = match_target(loaded, described, settings)
+    if problems := [f"{loaded.label} and {described.label}: {problem}" for problem in _conflicts(found)]:
+        raise MatchError(*dict.fromkeys(problems))
+    plan = plan_for_match(loaded, described, found)
+    live.assign({key: tensor.numpy() for key, tensor in plan.tensors.items()})
+    return found
+
+
+def _conflicts(found: Match) -> Iterator[str]:
+    observed = {call.path: call.input_shape for call in reversed(found.calls or ())}
+    for source, destination, _ in found.pairs:
+        if destination.module and not source.folded_into:
+            for difference in differences(source.layer, destination.module, observed.get(destination.path)):
+                if not difference.fixable:
+                    yield f"layer {destination.path!r} (ONNX node {source.layer.nodes[0]!r}): {difference}"

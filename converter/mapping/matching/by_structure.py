@@ -1,0 +1,227 @@
+"""Matches when the target cannot be run: walks the model in execution order, through the target's tree."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from converter.layers.layer import NORMS
+from converter.mapping.matching import vocabulary
+from converter.mapping.matching.bits import lowest, mask_of, members
+from converter.mapping.matching.evidence import Evidence
+from converter.mapping.matching.hierarchy import Branch, Hierarchy
+from converter.mapping.matching.problem import Problem, nearest
+from converter.mapping.matching.search import Pairing, Solution, best_of, cheapest
+from converter.mapping.matching.sources import Source
+
+_AGAINST_THE_WORDS, _CUT_OFF_NORM, _BESIDE_ITS_NORM, _AGAINST_THE_NUMBERS = 3, 4, -2, 1
+
+
+class Assumptions(NamedTuple):
+    """What is taken for granted of the target's tree."""
+
+    numbers_count: bool = True
+    modules_stay_whole: bool = True
+    lists_stay_whole: bool = True
+
+
+# From the strongest to the weakest. The first under which the sides fit at all is used.
+ASSUMPTIONS = (
+    Assumptions(),
+    Assumptions(lists_stay_whole=False),
+    Assumptions(modules_stay_whole=False),
+    Assumptions(False, False),
+)
+
+
+class StructureMatcher:
+    def __init__(self, problem: Problem, evidence: Evidence, hinted_order: Sequence[int]) -> None:
+        """`hinted_order` lists destinations in an order that is likely, though not certain."""
+        self._problem = problem
+        self._evidence = evidence
+        self._tree = Hierarchy(problem.destinations)
+        self._orders = _execution_orders(problem.sources)
+        self._expected_before = self._tree.expected_before()
+        earlier = 0
+        for index in hinted_order:
+            self._expected_before[index] |= earlier
+            earlier |= 1 << index
+        self._tags = [vocabulary.tag(destination.path) for destination in problem.destinations]
+
+    def solve(self, allowed: Sequence[int], assumptions: Assumptions) -> Solution | None:
+        """A source that is allowed nowhere, and a destination that none is allowed in, are left out."""
+        enclosures = (
+            self._tree.enclosures(assumptions.lists_stay_whole) if assumptions.modules_stay_whole else None
+        )
+        orders = ([index for index in order if allowed[index]] for order in self._orders)
+        solution = best_of(
+            self._along(order, allowed, enclosures, assumptions.numbers_count) for order in orders
+        )
+        if solution:
+            solution.possible.update(self._parallel_swaps(solution.chosen, allowed))
+        return solution
+
+    def _along(
+        self, order: list[int], allowed: Sequence[int], enclosures: list[list[int]] | None, numbered: bool
+    ) -> Solution | None:
+        problem, evidence = self._problem, self._evidence
+        everything = 0
+        for mask in set(allowed):
+            everything |= mask
+        needs, blocks, deviations = self._precedence(order, allowed) if numbered else ({}, {}, 0)
+
+        def moves(
+            step: int, state: tuple[int, int, bool]
+        ) -> Iterator[tuple[int, tuple[int, int, bool], Pairing | None]]:
+            free, last, owed = state
+            source = problem.sources[order[step]]
+            if owed and not source.folded_into:
+                return
+            if source.optional and not owed:
+                yield 0, state, None
+            around = enclosures[last] if enclosures and last >= 0 else ()
+            choices = allowed[source.index] & free & next((mask for mask in around if mask & free), -1)
+            while choices:
+                index = lowest(choices)
+                choices &= ~(blocks.get(index, 0) | 1 << index)
+                if needs.get(index, 0) & free:
+                    continue
+                left = free & ~(1 << index)
+                cost = evidence.cost(source.index, index) + self._cost_in_place(source, index, last, left)
+                if (
+                    enclosures
+                    and "pre-norm" in source.roles
+                    and enclosures[index]
+                    and not enclosures[index][0] & left
+                ):
+                    cost += _CUT_OFF_NORM
+                owes = problem.owes_norm(source, problem.destinations[index])
+                yield cost, (left, index, owes), Pairing(source.index, index, owed or not source.folded_into)
+
+        solution = cheapest(
+            len(order), (everything, -1, False), moves, lambda state: not state[0] and not state[2]
+        )
+        return solution and solution._replace(cost=solution.cost + deviations * _AGAINST_THE_NUMBERS)
+
+    def _cost_in_place(self, source: Source, index: int, last: int, free: int) -> int:
+        cost = (
+            _AGAINST_THE_WORDS
+            if self._expected_before[index] & free & self._problem.fits[source.index]
+            else 0
+        )
+        return cost + (
+            _BESIDE_ITS_NORM
+            if last >= 0 and self._tags[index] and self._tags[index] == self._tags[last]
+            else 0
+        )
+
+    def _precedence(
+        self, order: list[int], allowed: Sequence[int]
+    ) -> tuple[dict[int, int], dict[int, int], int]:
+        """For each destination, those that its numbers put before it and after it.
+
+        Siblings count upwards, unless their shapes show that they count down, or not at all.
+        """
+        first, last = (
+            _first_place(places, [allowed[order[at]] for at in places])
+            for places in (range(len(order)), range(len(order))[::-1])
+        )
+
+        def is_possible(family: Sequence[Branch]) -> bool:
+            reached = -1
+            for child in family:
+                inside = [index for index in members(child.mask) if index in first]
+                if any(last[index] <= reached for index in inside):
+                    return False
+                reached = max([reached, *(first[index] for index in inside)])
+            return True
+
+        needs: dict[int, int] = {}
+        blocks: dict[int, int] = {}
+        deviations = 0
+        for family in self._tree.families:
+            chosen = next(filter(is_possible, (family, family[::-1])), [])
+            deviations += chosen is not family
+            for table, children in ((needs, chosen), (blocks, chosen[::-1])):
+                passed = 0
+                for child in children:
+                    for index in members(child.mask) if passed else ():
+                        table[index] = table.get(index, 0) | passed
+                    passed |= child.mask
+        return needs, blocks, deviations
+
+    def _parallel_swaps(self, chosen: Sequence[Pairing], allowed: Sequence[int]) -> Iterator[Pairing]:
+        """The order of two branches that do not depend on each other is an accident, and no evidence."""
+        sources, cost = self._problem.sources, self._evidence.cost
+        place = {pairing.source: pairing.destination for pairing in chosen}
+        holder = {index: source for source, index in place.items()}
+        # A norm right after a layer goes where that layer goes.
+        outputs = {source.use.output for source in sources}
+        leaders = mask_of(
+            at
+            for at in place
+            if not (
+                sources[at].layer.kind in (*NORMS, "prelu")
+                and (sources[at].folded_into or sources[at].use.input in outputs)
+            )
+        )
+        for at in members(leaders):
+            source, own = sources[at], place[at]
+            for other in (
+                members(leaders & ~(source.ancestors | source.descendants | 1 << at))
+                if allowed[at] != 1 << own
+                else ()
+            ):
+                theirs = place[other]
+                if not (allowed[at] >> theirs & allowed[other] >> own & 1):
+                    continue
+                parting = self._tree.parting(own, theirs)
+                if cost(at, theirs) + cost(other, own) > cost(at, own) + cost(other, theirs):
+                    continue
+                if parting is None or self._are_twins(parting, holder):
+                    yield Pairing(at, theirs)
+                    yield Pairing(other, own)
+                    break
+
+    def _are_twins(self, modules: tuple[Branch, Branch], holder: dict[int, int]) -> bool:
+        ours, theirs = (
+            [holder[index] for index in members(module.mask) if index in holder] for module in modules
+        )
+        others = mask_of(theirs)
+        sources = self._problem.sources
+        if any((sources[at].ancestors | sources[at].descendants) & others for at in ours):
+            return False
+        return self._tree.contents(modules[0]) == self._tree.contents(modules[1])
+
+
+def _first_place(places: range, masks: Sequence[int]) -> dict[int, int]:
+    found: dict[int, int] = {}
+    seen = 0
+    for place, mask in zip(places, masks):
+        found |= dict.fromkeys(members(mask & ~seen), place)
+        seen |= mask
+    return found
+
+
+def _execution_orders(sources: Sequence[Source]) -> list[list[int]]:
+    """The file's order, and the orders that take the longest or the shortest of parallel branches first."""
+    ancestors = [source.ancestors for source in sources]
+    orders = [list(range(len(sources)))]
+    for sign in (1, -1):
+        order, done = [], 0
+        stack = [(at, False) for at in nearest((1 << len(sources)) - 1, ancestors)]
+        stack.sort(key=lambda item: (sign * ancestors[item[0]].bit_count(), -sign * item[0]))
+        while stack:
+            at, is_ready = stack.pop()
+            if is_ready:
+                order.append(at)
+            elif not done >> at & 1:
+                done |= 1 << at
+                parents = sorted(
+                    nearest(ancestors[at], ancestors),
+                    key=lambda up: (sign * ancestors[up].bit_count(), -sign * up),
+                )
+                stack += [(at, True), *((parent, False) for parent in parents)]
+        if order not in orders:
+            orders.append(order)
+    return orders

@@ -1,0 +1,107 @@
+"""What the target's module tree says about order: numbered siblings, telling words, whole modules."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from converter.mapping.matching import vocabulary
+from converter.mapping.matching.bits import members
+from converter.mapping.matching.destinations import Destination
+
+
+class Branch:
+    """A module. `mask` holds the destinations in it."""
+
+    def __init__(self) -> None:
+        self.children: dict[str, Branch] = {}
+        self.mask = 0
+
+    def walk(self) -> Iterator[Branch]:
+        stack = [self]
+        while stack:
+            yield (branch := stack.pop())
+            stack += branch.children.values()
+
+    @property
+    def is_list(self) -> bool:
+        return all(name.isdecimal() for name in self.children)
+
+    def families(self) -> list[list[Branch]]:
+        """Siblings whose names differ only in their numbers, in ascending order."""
+        by_stem: dict[tuple[str, ...], list[tuple[tuple[int, ...], Branch]]] = {}
+        for name, child in self.children.items():
+            stem, numbers = vocabulary.numbering(name)
+            if numbers:
+                by_stem.setdefault(stem, []).append((numbers, child))
+        return [
+            [child for _, child in sorted(family, key=lambda item: item[0])]
+            for family in by_stem.values()
+            if len(family) > 1
+        ]
+
+
+class Hierarchy:
+    def __init__(self, destinations: Sequence[Destination]) -> None:
+        self._destinations = destinations
+        self.root = Branch()
+        self.lineage: list[list[Branch]] = []
+        paths = [destination.segments for destination in destinations]
+        parents = {tuple(path[:-1]) for path in paths}
+        for index, path in enumerate(paths):
+            lineage = [self.root]
+            # Keras numbers `dense`, `dense_1`, `dense_2`: the first has no number of its own.
+            for segment in [*path, "0"] if tuple(path) in parents else path:
+                lineage.append(lineage[-1].children.setdefault(segment, Branch()))
+            for branch in lineage:
+                branch.mask |= 1 << index
+            self.lineage.append(lineage)
+        self.families = [family for branch in self.root.walk() for family in branch.families()]
+
+    def contents(self, branch: Branch) -> Counter[object]:
+        return Counter(self._destinations[index].forms[0] for index in members(branch.mask))
+
+    def enclosures(self, lists_too: bool) -> list[list[int]]:
+        """For each destination, the modules around it that run from start to end, the innermost first.
+
+        A list of like things may well be interleaved with another, as `convs[i]` is with `norms[i]`.
+        """
+        whole = set()
+        for branch in self.root.walk():
+            if len(branch.children) > 1 and (not branch.is_list or (lists_too and self._is_mixed(branch))):
+                whole.add(branch)
+        return [
+            [branch.mask for branch in reversed(lineage[1:]) if branch in whole] for lineage in self.lineage
+        ]
+
+    def _is_mixed(self, branch: Branch) -> bool:
+        def outline(child: Branch) -> tuple[int, ...]:
+            forms = (self._destinations[index].forms[0] for index in members(child.mask))
+            return tuple(sorted(max(len(shape) for _, shape in form) for form in forms))
+
+        return len(set(map(outline, branch.children.values()))) > 1
+
+    def expected_before(self) -> list[int]:
+        """For each destination, those that the words in their names put earlier."""
+        before = [0] * len(self._destinations)
+        for branch in self.root.walk():
+            ranked = [(child, vocabulary.ranks(name)) for name, child in branch.children.items()]
+            at_rank: dict[tuple[int, int], int] = {}
+            for child, ranks in ranked:
+                for key in ((scale, rank) for scale, rank in enumerate(ranks) if rank is not None):
+                    at_rank[key] = at_rank.get(key, 0) | child.mask
+            for child, ranks in ranked:
+                earlier = later = 0
+                for (scale, rank), mask in at_rank.items():
+                    own = ranks[scale]
+                    earlier |= mask if own is not None and rank < own else 0
+                    later |= mask if own is not None and rank > own else 0
+                for index in members(child.mask) if earlier & ~later else ():
+                    before[index] |= earlier & ~later
+        return before
+
+    def parting(self, first: int, second: int) -> tuple[Branch, Branch] | None:
+        """The two sibling modules in which two destinations lie."""
+        return next(
+            (pair for pair in zip(self.lineage[first], self.lineage[second]) if pair[0] is not pair[1]), None
+        )

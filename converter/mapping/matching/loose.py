@@ -1,0 +1,136 @@
+"""Pairs the weights that are in no layer: class tokens, position tables, scales and the like."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from converter.errors import MatchError
+from converter.mapping.matching import vocabulary
+from converter.mapping.matching.problem import Problem
+from converter.mapping.matching.refusals import UNFILLED, UNUSED, listing, tie_message
+from converter.mapping.matching.solver import Pair
+from converter.mapping.matching.writing import LoosePair, layer_line
+from converter.mapping.target import Slot
+from converter.tensor import Shape, Tensor, ops
+
+_MASKED = -1e4
+
+
+def pair_loose(
+    problem: Problem, pairs: Sequence[Pair], pins: Mapping[str, str], dropped: Collection[str]
+) -> list[LoosePair]:
+    """Raises MatchError if a slot stays empty, a weight stays unused, or the choice is open."""
+    classes: dict[Shape, tuple[list[str], list[Slot]]] = {}
+    for name in problem.network.loose:
+        if name not in dropped:
+            classes.setdefault(_squeezed(_in_layout(problem, name)[0].shape), ([], []))[0].append(name)
+    for slot in problem.loose:
+        classes.setdefault(_squeezed(slot.shape), ([], []))[1].append(slot)
+    found, unused, unfilled, tied = [], [], [], []
+    for names, slots in classes.values():
+        placed = list(_settle(problem, pairs, names, slots, pins))
+        found += [LoosePair(name, slot, _in_layout(problem, name)[1], why) for name, slot, why in placed]
+        weights = [name for name in names if not _is_structural(problem, name)]
+        if weights and len(weights) == len(slots):
+            choices = ", ".join(slot.name for slot in slots[:6])
+            tied += [
+                layer_line(name, {"name": slot.name}, f"one of {choices}")
+                for name, slot in zip(weights, slots)
+            ]
+        else:
+            unused += [f"{name} {list(problem.network.loose[name].tensor.shape)}" for name in weights]
+            unfilled += [f"{slot.key} {list(slot.shape)}" for slot in slots if not slot.optional]
+    problems = [
+        listing(heading, lines) for heading, lines in ((UNUSED, unused), (UNFILLED, unfilled)) if lines
+    ]
+    if unused:
+        problems[0] += "\n    If your model computes one itself, leave it out with a `drop` rule in a config."
+    if tied:
+        problems.append(tie_message(tied))
+    if problems:
+        raise MatchError(*problems)
+    return found
+
+
+def _settle(
+    problem: Problem, pairs: Sequence[Pair], names: list[str], slots: list[Slot], pins: Mapping[str, str]
+) -> Iterator[tuple[str, Slot, str]]:
+    """Yields the certain pairings among weights and slots of one shape, and removes them from the lists."""
+
+    def take(name: str, slot: Slot, why: str) -> tuple[str, Slot, str]:
+        names.remove(name)
+        slots.remove(slot)
+        return name, slot, why
+
+    by_name = {vocabulary.tokens(spelling): slot for slot in slots for spelling in (slot.key, slot.name)}
+    for name in sorted(names, key=lambda name: name not in pins):
+        if (slot := by_name.get(vocabulary.tokens(pins.get(name, name)))) in slots and slot:
+            yield take(name, slot, "set by the config" if name in pins else "same name")
+    needed = [slot for slot in slots if not slot.optional]
+    wanted = (
+        names if len(names) == len(needed) else [name for name in names if not _is_structural(problem, name)]
+    )
+    needed = needed if len(wanted) == len(needed) else list(slots)
+    if len(wanted) == len(needed) == 1:
+        if needed[0].dtype.is_float == problem.network.loose[wanted[0]].tensor.dtype.is_float:
+            yield take(wanted[0], needed[0], "the only one of its shape")
+    elif len(wanted) == len(needed):
+        yield from [
+            take(name, slot, "its place among the layers")
+            for name, slot in _in_order(problem, pairs, wanted, needed)
+        ]
+
+
+def _in_order(
+    problem: Problem, pairs: Sequence[Pair], names: list[str], slots: list[Slot]
+) -> Iterator[tuple[str, Slot]]:
+    """Each slot is where its module's layers are. Within a module, numbers give the order."""
+    starts: dict[tuple[str, ...], int] = {}
+    for pair in pairs:
+        path = pair.destination.segments
+        for depth in range(len(path)):
+            starts.setdefault(tuple(path[:depth]), pair.source.index)
+
+    def place(slot: Slot) -> tuple[int, tuple[int, ...], tuple[str, ...]]:
+        path = vocabulary.segments(slot.name)
+        depth = max(depth for depth in range(len(path)) if tuple(path[:depth]) in starts or not depth)
+        stem, numbers = vocabulary.numbering(".".join(path[depth:]))
+        return starts.get(tuple(path[:depth]), 0), numbers, stem
+
+    readers = problem.network.first_reader
+    if not readers.keys() >= set(names):
+        return
+    names, slots = sorted(names, key=lambda name: readers[name].index), sorted(slots, key=place)
+    for (earlier, first), (later, second) in zip(
+        zip(names, map(place, slots)), zip(names[1:], map(place, slots[1:]))
+    ):
+        before, after = (problem.dataflow.ancestors(readers[name]) for name in (earlier, later))
+        in_sequence = before != after and not before & ~after
+        if not in_sequence or (first[0] == second[0] and (first[1] == second[1] or first[2] != second[2])):
+            return
+    yield from zip(names, slots)
+
+
+def _in_layout(problem: Problem, name: str) -> tuple[Tensor, list[int] | None]:
+    """A weight that is laid over a feature map follows the map's channels. Also gives that axis order."""
+    tensor = problem.network.loose[name].tensor
+    reader = problem.network.first_reader.get(name)
+    maps = [value.rank for value in reader.inputs if value.channel_axis == 1] if reader else []
+    if not (problem.layout.channels_last and maps and maps[0] and len(_squeezed(tensor.shape)) > 1):
+        return tensor, None
+    axis = tensor.ndim - maps[0] + 1
+    order = [*(at for at in range(tensor.ndim) if at != axis), axis]
+    return (tensor, None) if axis < 0 else (ops.transpose(tensor, order), order)
+
+
+def _is_structural(problem: Problem, name: str) -> bool:
+    """Indices, masks, zero states and unnamed single numbers belong to the code, not to the training."""
+    tensor = problem.network.loose[name].tensor
+    if not tensor.dtype.is_float or (tensor.size == 1 and ("." not in name or name.startswith("/"))):
+        return True
+    data = ops.values(tensor)
+    return bool(((data == 0) | (data == 1) | (data <= _MASKED)).all())
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1)

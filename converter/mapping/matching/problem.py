@@ -1,0 +1,228 @@
+"""The two sides of a match, and which sources could fill which destinations."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from functools import cache
+from math import prod
+
+from converter.layers import Network
+from converter.layers.entries import is_filled_with
+from converter.layers.kinds import Found
+from converter.layers.layer import NORMS, RECURRENT
+from converter.mapping.layouts import Layout
+from converter.mapping.matching import vocabulary
+from converter.mapping.matching.attention import find_feeds
+from converter.mapping.matching.bits import mask_of, members
+from converter.mapping.matching.dataflow import Dataflow
+from converter.mapping.matching.destinations import Destination, Form, group_slots, is_by_position
+from converter.mapping.matching.fusion import feeds_of_fused, fused_order, unfuse
+from converter.mapping.matching.sources import Forms, Option, Source
+from converter.mapping.porting import affine, batch_norms
+from converter.mapping.porting.selectors import Selectors
+from converter.mapping.target import Target
+from converter.tensor import ops
+
+
+class Problem:
+    """`fits[i]` is the mask of the destinations whose kind and shapes source i can take.
+
+    `loose` holds the slots that belong to no layer.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        selectors: Selectors,
+        target: Target,
+        layout: Layout,
+        dropped: Collection[Found],
+    ) -> None:
+        self.network = network
+        self.target = target
+        self.layout = layout
+        self.dataflow = Dataflow(network)
+        self.norms_after = batch_norms.norms_after(network)
+        self._forms = Forms(layout, is_by_position(target))
+        self._is_zero = cache(lambda source: is_filled_with(source.layer.tensors["bias"], 0))
+        feeds = find_feeds(network)
+        self.fused_orders = {use: fused_order(parts) for use, parts in feeds_of_fused(feeds).items()}
+        whole = {use: Source(use, selectors.position[use]) for use in network.uses}
+        for use, role in (
+            *self.dataflow.roles(),
+            *self.dataflow.sides(feeds),
+            *((feed.use, feed.role) for feed in feeds),
+        ):
+            whole[use].roles.add(role)
+        for use, norm in self.norms_after.items():
+            whole[norm].roles |= whole[use].roles & {"shortcut"}
+        destinations, self.loose = group_slots(target, layout)
+        sources = [
+            piece for use, source in whole.items() if use not in dropped for piece in _directions(source)
+        ]
+        self.sources, self.destinations = unfuse(sources, destinations, feeds, layout)
+        self._add_folded_norms()
+        for source in self.sources:
+            source.options = self._forms.of(source)
+        self._set_aside_loose()
+        self.fits = self._fitting()
+        self._settle_spares()
+        self._link()
+
+    def option(self, source: Source, destination: Destination) -> Option:
+        options = [option for form in destination.forms for option in source.options.get(form, ())]
+        stated = destination.module.variant if destination.module else None
+        if source.layer.kind in RECURRENT and self.layout.name == "pytorch":
+            stated = "cell" if destination.level is None else None
+        return next((option for option in options if option.variant == stated), options[0])
+
+    def owes_norm(self, source: Source, destination: Destination) -> bool:
+        """Whether the source's bias has nowhere to go but a batch norm that was folded into it."""
+        return (
+            self.option(source, destination).bias is False
+            and source.use not in self.norms_after
+            and not self._is_zero(source)
+        )
+
+    def _add_folded_norms(self) -> None:
+        real = sum(source.layer.kind == "batch_norm" for source in self.sources)
+        wanted = sum(
+            "mean" in d.slots or (len(d.slots) == 4 and len(set(d.forms[0])) == 1) for d in self.destinations
+        )
+        sources, self.sources = self.sources, []
+        for source in sources:
+            self.sources.append(source)
+            if (
+                wanted > real
+                and batch_norms.can_absorb_norm(source.use)
+                and not source.part
+                and source.use not in self.norms_after
+            ):
+                self.sources.append(source.folded_norm())
+
+    def _set_aside_loose(self) -> None:
+        """What looks like a layer but fits none may be plain parameters, such as a scale for each channel."""
+        kinds: dict[Form, set[str]] = {}
+        for source in self.sources:
+            for form in source.options:
+                kinds.setdefault(form, set()).add(source.layer.kind)
+        loose_sizes = {entry.tensor.size for entry in self.network.loose.values()}
+        layers = []
+        for destination in self.destinations:
+            fits = any(kinds.get(form, set()) & destination.kinds for form in destination.forms)
+            slots = list(destination.slots.values())
+            own_names = all(
+                slot.name.rpartition(".")[2] in ("weight", "bias", *self.layout.names["rms_norm"].values())
+                for slot in slots
+            )
+            by_size = (
+                len(slots) == 1
+                and prod(slots[0].shape) in loose_sizes
+                and not (destination.module and destination.module.kind)
+            )
+            if destination.part or (fits and (own_names or not by_size)):
+                layers.append(destination)
+            else:
+                self.loose += slots
+        self.destinations = layers
+        for index, destination in enumerate(layers):
+            destination.index = index
+
+    def _fitting(self) -> list[int]:
+        by_form: dict[tuple[Form, str], int] = {}
+        for destination in self.destinations:
+            for key in ((form, kind) for form in destination.forms for kind in destination.kinds):
+                by_form[key] = by_form.get(key, 0) | 1 << destination.index
+        fits = []
+        for source in self.sources:
+            mask = 0
+            for form, options in source.options.items():
+                if any(
+                    self._is_possible(source, option)
+                    for option in options
+                    if by_form.get((form, source.layer.kind))
+                ):
+                    mask |= by_form[form, source.layer.kind]
+            fits.append(mask)
+        return fits
+
+    def _is_possible(self, source: Source, option: Option) -> bool:
+        layer = source.layer
+        if option.variant == "transposed":
+            return False
+        if option.affine is False:
+            return affine.is_neutral(layer)
+        return option.bias is not False or layer.kind not in (*NORMS, *RECURRENT) or self._is_zero(source)
+
+    def _settle_spares(self) -> None:
+        """A repeated call, a tied copy and a norm that changes nothing need no place of their own."""
+        rivals = Counter(fits for fits, source in zip(self.fits, self.sources) if not source.folded_into)
+        kept = []
+        for source, fits in zip(self.sources, self.fits):
+            crowded = rivals[fits] > fits.bit_count()
+            if crowded and source.use.repeats:
+                continue
+            if crowded and not source.optional:
+                source.optional = (
+                    source.layer.kind != "batch_norm" and affine.is_neutral(source.layer)
+                ) or self._is_tied(source)
+            if fits or not source.optional:
+                kept.append((source, fits))
+        placed = {id(source) for source, _ in kept}
+        kept = [(source, fits) for source, fits in kept if id(source.folded_into or source) in placed]
+        self.sources, self.fits = [source for source, _ in kept], [fits for _, fits in kept]
+
+    def _is_tied(self, source: Source) -> bool:
+        if source.layer.kind != "linear" or "bias" in source.layer.tensors:
+            return False
+        weight = source.layer.tensors["weight"].tensor
+        tables = (
+            use.layer.tensors["weight"].tensor for use in self.network.uses if use.layer.kind == "embedding"
+        )
+        return any(
+            table.shape == weight.shape and (ops.values(table) == ops.values(weight)).all()
+            for table in tables
+        )
+
+    def _link(self) -> None:
+        """Turn the ancestry of uses into that of sources."""
+        position = {use: at for at, use in enumerate(self.network.uses)}
+        own = [0] * len(position)
+        for index, source in enumerate(self.sources):
+            source.index = index
+            own[position[source.use]] |= 1 << index
+        of_use = [self.dataflow.ancestors(use.ops[0]) for use in self.network.uses]
+        parents = [list(nearest(mask, of_use)) for mask in of_use]
+        above, below = [0] * len(own), [0] * len(own)
+        for at, direct in enumerate(parents):
+            for parent in direct:
+                above[at] |= above[parent] | own[parent]
+        for at in reversed(range(len(own))):
+            for parent in parents[at]:
+                below[parent] |= below[at] | own[at]
+        for source in self.sources:
+            source.ancestors, source.descendants = above[position[source.use]], below[position[source.use]]
+            if host := source.folded_into:
+                source.ancestors |= 1 << host.index
+                host.descendants |= 1 << source.index
+
+    def with_role(self, role: str) -> int:
+        return mask_of(destination.index for destination in self.destinations if role in destination.roles)
+
+    def named(self, mask: int) -> list[str]:
+        return [self.destinations[index].label for index in members(mask)]
+
+
+def nearest(mask: int, ancestors: Sequence[int]) -> list[int]:
+    """The members of a set that are no ancestors of another member."""
+    found = []
+    while mask:
+        found.append(mask.bit_length() - 1)
+        mask &= ~(ancestors[found[-1]] | 1 << found[-1])
+    return found
+
+
+def _directions(source: Source) -> list[Source]:
+    both = source.layer.kind in RECURRENT and source.layer.tensors["input"].tensor.shape[0] == 2
+    return [source.piece(role) for role in vocabulary.DIRECTION_ROLES] if both else [source]
