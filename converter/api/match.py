@@ -6,6 +6,7 @@ import os
 
 from converter.api.load import load
 from converter.checkpoints import open_checkpoint
+from converter.collector import collector_paused
 from converter.mapping.config import ConfigSource, load_config
 from converter.mapping.matching import Match, match_target
 from converter.mapping.matching.following import plan_for_match
@@ -49,8 +50,10 @@ def match(
         from converter.targets.live import adapt
 
         target = adapt(like).describe(loaded)
-    found = match_target(loaded, target, settings)
-    plan_for_match(loaded, target, found)
+    with collector_paused():
+        found = match_target(loaded, target, settings)
+        # Some refusals, such as an unknown feature map, show only in the plan.
+        plan_for_match(loaded, target, found)
     if output is not None:
         write_text(os.fspath(output), found.to_yaml(), inputs, force)
     return found

@@ -24,7 +24,7 @@ def export(name, exporter, stripped, folder) -> Path:
     if not stripped:
         return named
     path = named.with_name(f"{name}-{exporter}-stripped.onnx")
-    onnx.save(_strip(onnx.load(named)), path)
+    onnx.save(strip_names(onnx.load(named)), path)
     return path
 
 
@@ -76,7 +76,7 @@ def _quiet():
         logging.disable(previous)
 
 
-def _strip(model):
+def strip_names(model):
     """Leave only structure and values: no name, note or order of initializers says what a weight is."""
     generator = random.Random(0)
     aliases = {"": ""}  # the empty name marks an absent optional input

@@ -26,17 +26,19 @@ class Assumptions(NamedTuple):
 
 
 # From the strongest to the weakest. The first under which the sides fit at all is used.
-ASSUMPTIONS = (
-    Assumptions(),
-    Assumptions(lists_stay_whole=False),
-    Assumptions(modules_stay_whole=False),
-    Assumptions(False, False),
+BY_NUMBERS = (Assumptions(), Assumptions(lists_stay_whole=False), Assumptions(modules_stay_whole=False))
+BY_SHAPES_ALONE = (
+    Assumptions(numbers_count=False),
+    Assumptions(numbers_count=False, modules_stay_whole=False),
 )
 
 
 class StructureMatcher:
-    def __init__(self, problem: Problem, evidence: Evidence, hinted_order: Sequence[int]) -> None:
-        """`hinted_order` lists destinations in an order that is likely, though not certain."""
+    def __init__(
+        self, problem: Problem, evidence: Evidence, certain: Sequence[int], hinted_order: Sequence[int]
+    ) -> None:
+        """`certain` is what each source is allowed before names count. `hinted_order` is only likely."""
+        self._certain = certain
         self._problem = problem
         self._evidence = evidence
         self._tree = Hierarchy(problem.destinations)
@@ -120,28 +122,19 @@ class StructureMatcher:
     ) -> tuple[dict[int, int], dict[int, int], int]:
         """For each destination, those that its numbers put before it and after it.
 
-        Siblings count upwards, unless their shapes show that they count down, or not at all.
+        Siblings count upwards, unless their shapes show that they count down, or not at all. Their numbers
+        also mean nothing if the config goes against them, or if every one of them is placed by its name.
         """
-        first, last = (
-            _first_place(places, [allowed[order[at]] for at in places])
-            for places in (range(len(order)), range(len(order))[::-1])
-        )
-
-        def is_possible(family: Sequence[Branch]) -> bool:
-            reached = -1
-            for child in family:
-                inside = [index for index in members(child.mask) if index in first]
-                if any(last[index] <= reached for index in inside):
-                    return False
-                reached = max([reached, *(first[index] for index in inside)])
-            return True
-
+        by_shape, by_config = (_Reach(order, masks) for masks in (self._problem.fits, self._certain))
+        named = mask_of(index for at, index in self._evidence.same_name.items() if allowed[at] == 1 << index)
         needs: dict[int, int] = {}
         blocks: dict[int, int] = {}
         deviations = 0
         for family in self._tree.families:
-            chosen = next(filter(is_possible, (family, family[::-1])), [])
+            chosen = next(filter(by_shape.admits, (family, family[::-1])), [])
             deviations += chosen is not family
+            if not by_config.admits(chosen) or not any(child.mask & ~named for child in family):
+                continue
             for table, children in ((needs, chosen), (blocks, chosen[::-1])):
                 passed = 0
                 for child in children:
@@ -194,13 +187,31 @@ class StructureMatcher:
         return self._tree.contents(modules[0]) == self._tree.contents(modules[1])
 
 
-def _first_place(places: range, masks: Sequence[int]) -> dict[int, int]:
-    found: dict[int, int] = {}
-    seen = 0
-    for place, mask in zip(places, masks):
-        found |= dict.fromkeys(members(mask & ~seen), place)
-        seen |= mask
-    return found
+class _Reach:
+    """How early and how late each destination could be filled, in one order of the sources."""
+
+    def __init__(self, order: Sequence[int], allowed: Sequence[int]) -> None:
+        places = list(enumerate(allowed[at] for at in order))
+        self._first, self._last = map(self._first_seen, (places, places[::-1]))
+
+    @staticmethod
+    def _first_seen(places: Sequence[tuple[int, int]]) -> dict[int, int]:
+        found: dict[int, int] = {}
+        seen = 0
+        for place, mask in places:
+            found |= dict.fromkeys(members(mask & ~seen), place)
+            seen |= mask
+        return found
+
+    def admits(self, modules: Sequence[Branch]) -> bool:
+        """Whether the modules could be filled one after the other."""
+        reached = -1
+        for module in modules:
+            inside = [index for index in members(module.mask) if index in self._first]
+            if any(self._last[index] <= reached for index in inside):
+                return False
+            reached = max([reached, *(self._first[index] for index in inside)])
+        return True
 
 
 def _execution_orders(sources: Sequence[Source]) -> list[list[int]]:

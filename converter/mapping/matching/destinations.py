@@ -67,7 +67,8 @@ class Destination:
         return [*vocabulary.segments(self.path), *inner, *filter(None, [self.part])]
 
     def __str__(self) -> str:
-        return f"{self.label or 'the model itself'} {list(next(iter(self.slots.values())).shape)}"
+        shape = max((slot.shape for slot in self.slots.values()), key=len)
+        return f"{self.label or 'the model itself'} {list(shape)}"
 
 
 def form_of(shapes: Mapping[str, Shape], by_position: bool) -> Form:

@@ -19,6 +19,7 @@ from converter.mapping.matching.dataflow import Dataflow
 from converter.mapping.matching.destinations import Destination, Form, group_slots, is_by_position
 from converter.mapping.matching.fusion import feeds_of_fused, fused_order, unfuse
 from converter.mapping.matching.sources import Forms, Option, Source
+from converter.mapping.matching.stored_matrices import stored_matrices
 from converter.mapping.porting import affine, batch_norms
 from converter.mapping.porting.selectors import Selectors
 from converter.mapping.target import Target
@@ -58,6 +59,9 @@ class Problem:
         for use, norm in self.norms_after.items():
             whole[norm].roles |= whole[use].roles & {"shortcut"}
         destinations, self.loose = group_slots(target, layout)
+        self._as_stored = (
+            stored_matrices(network, destinations, self.loose) if layout.name == "pytorch" else set()
+        )
         sources = [
             piece for use, source in whole.items() if use not in dropped for piece in _directions(source)
         ]
@@ -73,6 +77,8 @@ class Problem:
     def option(self, source: Source, destination: Destination) -> Option:
         options = [option for form in destination.forms for option in source.options.get(form, ())]
         stated = destination.module.variant if destination.module else None
+        if source.use in self._as_stored:
+            stated = "transposed"
         if source.layer.kind in RECURRENT and self.layout.name == "pytorch":
             stated = "cell" if destination.level is None else None
         return next((option for option in options if option.variant == stated), options[0])
@@ -112,16 +118,11 @@ class Problem:
         for destination in self.destinations:
             fits = any(kinds.get(form, set()) & destination.kinds for form in destination.forms)
             slots = list(destination.slots.values())
-            own_names = all(
-                slot.name.rpartition(".")[2] in ("weight", "bias", *self.layout.names["rms_norm"].values())
-                for slot in slots
-            )
-            by_size = (
-                len(slots) == 1
-                and prod(slots[0].shape) in loose_sizes
-                and not (destination.module and destination.module.kind)
-            )
-            if destination.part or (fits and (own_names or not by_size)):
+            could_be_loose = all(prod(slot.shape) in loose_sizes for slot in slots)
+            # Such as a lone `gamma`, where the framework's own norms say `weight`.
+            is_foreign = len(slots) == 1 and destination.kinds == {*NORMS, "prelu"}
+            is_buffer = not fits and all(slot.optional for slot in slots)
+            if destination.part or not (is_buffer or (could_be_loose and (is_foreign or not fits))):
                 layers.append(destination)
             else:
                 self.loose += slots
@@ -149,7 +150,7 @@ class Problem:
 
     def _is_possible(self, source: Source, option: Option) -> bool:
         layer = source.layer
-        if option.variant == "transposed":
+        if (option.variant == "transposed") != (source.use in self._as_stored):
             return False
         if option.affine is False:
             return affine.is_neutral(layer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from math import prod
 
 from converter.mapping.matching.bits import lowest, mask_of, members
 from converter.mapping.matching.problem import Problem
@@ -61,6 +62,16 @@ def _why_nowhere(problem: Problem, source: Source, allowed: Sequence[int]) -> st
             problem.layout.parameters(source.layer, None)
         except ValueError as error:
             return f": {error}"
+    for destination in problem.destinations if not problem.fits[source.index] else ():
+        theirs = destination.module.attributes.get("group") if destination.module else None
+        ours, weight = source.layer.attributes.get("group"), destination.slots.get("weight")
+        if (
+            ours
+            and theirs
+            and weight
+            and prod(weight.shape) * theirs == source.layer.tensors["weight"].tensor.size * ours
+        ):
+            return f": the group count is {ours} in the ONNX model but {theirs} in {destination.path!r}"
     if source.use in problem.fused_orders and problem.fits[source.index] and not allowed[source.index]:
         order = problem.fused_orders[source.use]
         rows = f"in the order {', '.join(order)}" if order else "interleaved, or cannot be traced"

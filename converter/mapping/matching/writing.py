@@ -101,6 +101,11 @@ class ConfigWriter:
     def _setting(self, own: Sequence[Pair]) -> dict[str, Any]:
         source, destination, _ = own[0]
         option = self._problem.option(source, destination)
+        if len({self._problem.option(pair.source, pair.destination)[1:] for pair in own}) > 1:
+            parts = " and ".join(repr(pair.destination.label) for pair in own)
+            raise MatchError(
+                f"{parts} share {source.selector}, so they must agree in their class and in having a bias"
+            )
         name = destination.path
         if source.rows is not None or destination.part:
             parts = "_".join(pair.source.part or pair.destination.part or "" for pair in own)
