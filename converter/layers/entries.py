@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from converter.layers.flow.rescaled import transpose
 from converter.tensor import Entry, ops
 
 
@@ -16,7 +17,7 @@ def transposed(entry: Entry, order: Sequence[int] = (1, 0)) -> Entry:
     if list(order) == sorted(order):
         return entry
     step = f"transpose {list(order)}"
-    tensor = ops.transpose(entry.tensor, order)
+    tensor = transpose(entry.tensor, order)
     undoes = len(order) == 2 and entry.steps[-1:] == (step,)
     return Entry(tensor, entry.sources, entry.steps[:-1]) if undoes else entry.then(tensor, step)
 

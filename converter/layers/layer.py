@@ -51,6 +51,12 @@ class Layer:
     def sources(self) -> list[str]:
         return list(dict.fromkeys(source for entry in self.tensors.values() for source in entry.sources))
 
+    @property
+    def output_channels(self) -> int:
+        """Of a conv or a linear layer."""
+        shape = self.tensors["weight"].tensor.shape
+        return int(shape[1] * self.attributes["group"]) if self.kind == "conv_transpose" else shape[0]
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "name": self.name,

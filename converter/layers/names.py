@@ -6,18 +6,21 @@ A name that ends in `_` joins its parameters without a dot, as PyTorch's `in_pro
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from converter.layers.layer import RECURRENT
-from converter.reader import Model
 
 if TYPE_CHECKING:
+    from converter.layers.exporters import Traces
     from converter.layers.kinds import Found
 
 BY_NODE = "its node"
+BY_SCOPE = "its scope"
+BY_METADATA = "torch.export's metadata"
+BY_ATTENTION = "its place in a MultiheadAttention"
 
-_QUANTISED = re.compile(r"(_quantized|_Q\d+|_DQ_Q4|_qweight|_transposed)+$")
+_QUANTISED = re.compile(r"(_quantized|_Q\d+|_DQ_Q\d|_qweight|_transposed)$")
 _PARAMETER = re.compile(
     r"""(?: (?P<joined> (?:.*\.)? (?:in|q|k|v)_proj_ ) (?:weight|bias)
         | (?: (?P<module>.+?) [._/] )?? (?:MatMul\.|Add\.)?
@@ -28,51 +31,48 @@ _PARAMETER = re.compile(
         (?::0)?""",
     re.VERBOSE,
 )
-_SIGNATURE_ENTRY = re.compile(r"^(\w+): (?:PARAMETER|BUFFER) target='([^']*)'", re.MULTILINE)
 _LONGEST_NAME = 1000
+# nn.MultiheadAttention applies its packed matrix in parts, unless query, key and value are one tensor.
+_ATTENTION_PARTS = {(1, 2): ("q", "kv"), (1, 1, 1): ("q", "k", "v")}
 
 
 def own_name(alias: str) -> str | None:
     """The module that a parameter's name points to: `a.b` for `a.b.weight`."""
-    match = _PARAMETER.fullmatch(_QUANTISED.sub("", alias)) if len(alias) <= _LONGEST_NAME else None
-    if match is None or alias.startswith(("onnx::", "/")):
+    if len(alias) > _LONGEST_NAME or alias.startswith(("onnx::", "/")):
         return None
-    return _dotted(next(filter(None, match.groups()), ""))
+    while (shorter := _QUANTISED.sub("", alias)) != alias:
+        alias = shorter
+    match = _PARAMETER.fullmatch(alias)
+    return None if match is None else _dotted(next(filter(None, match.groups()), ""))
 
 
-def name_layers(model: Model, uses: Sequence[Found]) -> None:
+def name_layers(uses: Sequence[Found], traces: Traces) -> None:
     """Set each layer's name, and mark the uses that only call an earlier layer again."""
-    signature = dict(
-        _SIGNATURE_ENTRY.findall(
-            model.graph.metadata.get("pkg.torch.export.ExportedProgram.graph_signature", "")
-        )
-    )
     holders: dict[str, Found] = {}
     by_weights: dict[object, Found] = {}
     suffixes: dict[str, int] = {}
     for use in uses:
         layer = use.layer
         twin = by_weights.setdefault(_identity(use), use)
-        candidates = list(_candidates(use, signature))
+        candidates = list(_candidates(use, traces))
         name, evidence = candidates[0]
+        holder = holders.get(name)
         # Equal norms may be separate layers that the exporter merged. Matrices are never equal by chance.
         is_matrix = any(entry.tensor.ndim > 1 for entry in layer.tensors.values())
-        if twin is not use and (name in holders or (is_matrix and evidence in ("its scope", BY_NODE))):
-            use.repeats = (
-                holders[name] if name in holders and _identity(holders[name]) == _identity(use) else twin
-            )
+        by_place = evidence in (BY_SCOPE, BY_NODE)
+        if twin is not use and (is_matrix if by_place else holder):
+            use.repeats = holder if holder and _identity(holder) == _identity(use) else twin
             layer.name, layer.named_by = use.repeats.layer.name, use.repeats.layer.named_by
-            if is_matrix or evidence not in ("its scope", BY_NODE):
-                continue
-        if name in holders and layer.kind in RECURRENT and _stack_on(holders[name], use):
+        elif holder and layer.kind in RECURRENT and _stack_on(holder, use):
             holders[name], layer.name, layer.named_by = use, name, evidence
-            continue
-        name, evidence = next((found for found in candidates[:-1] if found[0] not in holders), candidates[0])
-        layer.name, layer.named_by, use.repeats = name, evidence, None
-        while layer.name in holders:
-            suffixes[name] = suffixes.get(name, 0) + 1
-            layer.name, layer.named_by = f"{name.rstrip('_')}_{suffixes[name]}", BY_NODE
-        holders[layer.name] = use
+        else:
+            name, evidence = next((c for c in candidates[:-1] if c[0] not in holders), candidates[0])
+            layer.name, layer.named_by = name, evidence
+            while layer.name in holders:
+                suffixes[name] = suffixes.get(name, 0) + 1
+                layer.name, layer.named_by = f"{name.rstrip('_')}_{suffixes[name]}", BY_NODE
+            holders[layer.name] = use
+    _name_attention_parts(uses, holders, traces)
 
 
 def _identity(use: Found) -> object:
@@ -92,35 +92,46 @@ def _stack_on(below: Found, use: Found) -> bool:
     return True
 
 
-def _candidates(use: Found, signature: Mapping[str, str]) -> Iterator[tuple[str, str]]:
+def _candidates(use: Found, traces: Traces) -> Iterator[tuple[str, str]]:
     """Names with their evidence, the most trusted first."""
-    if signature:
-        # Only this still tells layers apart whose equal weights were merged under one name.
-        for op in use.ops:
-            arguments = re.findall(r"%(\w+)", op.node.metadata.get("pkg.torch.onnx.fx_node", ""))
-            parameters = [signature[argument] for argument in arguments if argument in signature]
-            # A layer into which a batch norm was folded may carry that norm's metadata.
-            foreign = use.layer.kind != "batch_norm" and any("running_mean" in name for name in parameters)
-            if parameters and not foreign and (name := own_name(parameters[0])) is not None:
-                yield name, "torch.export's metadata"
-                break
+    scope = traces.scope(use.ops[0])
+    for parameters in filter(None, map(traces.parameters, use.ops)):
+        # A layer into which a batch norm was folded may carry that norm's metadata.
+        if use.layer.kind != "batch_norm" and any("running_mean" in name for name in parameters):
+            scope = ""
+        elif (name := own_name(parameters[0])) is not None:
+            # Every call of a tied weight shows the same one of its names.
+            is_tied = f"{scope}.weight" in traces.state and not name.startswith(f"{scope}.")
+            yield scope if is_tied else name, BY_METADATA
+            break
     for role, alias in use.aliases.items():
         if (name := own_name(alias)) is not None:
             yield name, f"its {role}'s name"
-    node = use.ops[0].name
-    if scope := _scope(node):
-        yield scope, "its scope"
-    yield _dotted(node)[-_LONGEST_NAME:] or use.layer.kind, BY_NODE
+    alias = use.aliases.get("weight", "")
+    if traces.is_parameter(alias, use.ops[0]) and own_name(alias) is None:
+        yield alias, "its weight's name"
+    if scope:
+        yield scope, BY_SCOPE
+    yield _dotted(use.ops[0].name)[-_LONGEST_NAME:] or use.layer.kind, BY_NODE
 
 
-def _scope(node: str) -> str:
-    """`/layer1/layer1.0/conv1/Conv` is `layer1.0.conv1`: a numbered child repeats its parent's name."""
-    parts: list[str] = []
-    for part in node.partition(";")[0].split("/")[:-1]:
-        if parts and part.startswith(f"{parts[-1]}."):
-            parts.pop()
-        parts.append(part)
-    return ".".join(filter(None, parts))
+def _name_attention_parts(uses: Sequence[Found], holders: dict[str, Found], traces: Traces) -> None:
+    by_scope: dict[str, list[Found]] = {}
+    for use in uses:
+        if use.layer.kind == "linear" and use.repeats is None:
+            by_scope.setdefault(traces.scope(use.ops[0]), []).append(use)
+    for scope, members in by_scope.items():
+        prefix = f"{scope}." if scope else ""
+        if (last := holders.get(f"{prefix}out_proj")) not in members[-1:] or last is None:
+            continue
+        rows = [use.layer.tensors["weight"].tensor.shape[0] for use in members]
+        parts = _ATTENTION_PARTS.get(tuple(count // max(rows[-1], 1) for count in rows[:-1]), ())
+        unnamed = all(
+            use.layer.named_by in (BY_SCOPE, BY_NODE) or use.layer.name.endswith("_proj_")
+            for use in members[:-1]
+        )
+        for use, part in zip(members, parts if unnamed else ()):
+            use.layer.name, use.layer.named_by = f"{prefix}{part}_proj_", BY_ATTENTION
 
 
 def _dotted(name: str) -> str:

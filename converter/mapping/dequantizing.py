@@ -12,8 +12,13 @@ from converter.text import counted
 
 def dequantize(model: Model) -> Plan:
     flow = build_flow(model)
-    if flow.problems:
-        raise ConversionError(*flow.problems)
+    problems = flow.problems + [
+        f"tensor {name!r} is rearranged before its scales apply, so only a layout can dequantise it"
+        for name in dict.fromkeys(flow.rearranged)
+        if name not in flow.dequantized
+    ]
+    if problems:
+        raise ConversionError(*problems)
     plan = Plan({})
     plan.left_out = dict.fromkeys(flow.factors(), "used to dequantise")
     for name, tensor in model.weights.items():

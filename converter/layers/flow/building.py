@@ -52,6 +52,7 @@ class _Builder:
             (function.domain, function.name, function.overload): function for function in model.functions
         }
         self._inlined = 0
+        self._has_blocked_weights = False
 
     def add_graph(self, graph: Graph, place: _Place) -> list[Value]:
         """Returns the graph's outputs."""
@@ -97,6 +98,12 @@ class _Builder:
         op.outputs = [Value(name) for name in node.outputs or [""]]
         for subgraph in node.subgraphs:
             inputs += self.add_graph(subgraph, place._replace(values=values.new_child(), top_level=False))
+        if op.type == "com.microsoft.nchwc.Conv" and not self._has_blocked_weights:
+            self._has_blocked_weights = True
+            self.flow.problems.append(
+                f"node {op.name!r}: onnxruntime reordered the conv weights for one kind of CPU (NCHWc); "
+                "use the original model, or optimise it no further than ORT_ENABLE_EXTENDED"
+            )
         if not fold(op, self.flow):
             op.connect(inputs)
             self.flow.ops.append(op)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import operator
+import re
 from collections.abc import Callable, Sequence
 from math import prod
 
 from converter.layers.flow import quantisation
+from converter.layers.flow.rescaled import transpose
 from converter.layers.flow.values import MALFORMED, Flow, Op
 from converter.reader.tensors import ONNX_DTYPES
 from converter.tensor import Tensor, ops
@@ -16,6 +18,8 @@ _MOST_COST = 200
 _ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv}
 # Their further inputs are settings, not weights.
 _ONE_WEIGHT = ("Reshape", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Expand", "CastLike")
+_REARRANGING = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split")
+_PARAMETER_PATH = re.compile(r"(?!\d+$)[\w.]+")
 
 
 def fold(op: Op, flow: Flow) -> bool:
@@ -28,7 +32,9 @@ def fold(op: Op, flow: Flow) -> bool:
     main = max(weights, key=lambda value: value.weight.tensor.size) if op.type in _ARITHMETIC else weights[0]
     try:
         results = rule(op, main.weight.tensor) if cost <= _MOST_COST else []
-    except MALFORMED:
+    except MALFORMED as error:
+        if op.type == "DequantizeLinear":
+            quantisation.refuse(flow, op, main, error)
         return False
     tensors = [results] if isinstance(results, Tensor) else results
     if len(tensors) != len(op.outputs):
@@ -41,10 +47,14 @@ def fold(op: Op, flow: Flow) -> bool:
         value.constant = main.weight if op.type == "Identity" else main.weight.merged(tensor, step, *others)
         value.shape, value.cost = tensor.shape, cost
         # Exporters merge equal parameters, and give each its name back with an Identity.
-        renamed = op.type == "Identity" and "." in value.name and "/" not in value.name
-        value.alias = value.name if renamed else main.alias
+        is_path = _PARAMETER_PATH.fullmatch(value.name) and (
+            "." in value.name or op.name.startswith("Identity_")
+        )
+        renamed = bool(op.type == "Identity" and is_path)
+        value.alias, value.is_renamed = (value.name, True) if renamed else (main.alias, main.is_renamed)
+        value.stored = main.stored if op.type in _REARRANGING else None
     if op.type == "DequantizeLinear":
-        quantisation.record(flow, main, op.output.weight)
+        quantisation.record(flow, main, op.output.weight, quantisation.scheme_of(op))
     return True
 
 
@@ -129,7 +139,7 @@ _RULES: dict[str, Callable[[Op, Tensor], Tensor | list[Tensor]]] = {
     "Identity": lambda op, tensor: tensor,
     "Cast": _cast,
     "CastLike": _cast,
-    "Transpose": lambda op, tensor: ops.transpose(tensor, op.attributes.get("perm")),
+    "Transpose": lambda op, tensor: transpose(tensor, op.attributes.get("perm")),
     "Reshape": _reshape,
     "Flatten": _flatten,
     "Squeeze": lambda op, tensor: ops.squeeze(tensor, op.setting("axes", 1)),

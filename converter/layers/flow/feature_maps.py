@@ -5,10 +5,10 @@ A channels-last framework flattens a map in another order, so the weights behind
 
 from __future__ import annotations
 
-from contextlib import suppress
-
 from converter.layers.flow import shapes
-from converter.layers.flow.values import MALFORMED, SHAPE_READERS, Dim, Op, Segment, Value
+from converter.layers.flow.values import MALFORMED, SHAPE_READERS, Dim, Dims, Op, Segment, Value
+
+UNKNOWN_SEGMENTS = (Segment(None, None),)
 
 _MAKERS = shapes.CONVOLUTIONS | shapes.POOLS | shapes.GLOBAL_POOLS
 _AXIS_KEEPERS = (
@@ -16,53 +16,55 @@ _AXIS_KEEPERS = (
     | shapes.BROADCASTING
     | {"Concat", "Expand", "Pad", "Resize", "Slice", "Split", "Tile", "Upsample"}
 )
+_RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_PRODUCTS = frozenset(["MatMul", "FusedMatMul", "Gemm", "FusedGemm", "GemmFastGelu", "Einsum"])
 # What comes out of these is laid out alike in every framework.
-_ENDS = SHAPE_READERS | {
-    "MatMul",
-    "FusedMatMul",
-    "Gemm",
-    "FusedGemm",
-    "Einsum",
-    "LSTM",
-    "GRU",
-    "RNN",
-    "Attention",
-    "MultiHeadAttention",
-}
-_UNKNOWN = (Segment(None, None),)
+_ENDS = SHAPE_READERS | _PRODUCTS | {"LSTM", "GRU", "RNN", "Attention", "MultiHeadAttention"}
+_MOST_TRACKED = 256
 
 
 def track_feature_map(op: Op) -> None:
-    if op.type in _MAKERS:
+    data = op.input(0)
+    is_image_norm = op.type in ("BatchNormalization", "InstanceNormalization") and (data.rank or 0) > 3
+    if op.type in _MAKERS or (is_image_norm and data.last_map is None):
         op.output.channel_axis, op.output.last_map = 1, op.output.shape or ()
-        return
-    sources = [value for value in op.inputs if value.last_map is not None]
-    if not sources or op.type in _ENDS:
-        return
-    source = max(sources, key=lambda value: (value.channel_axis is not None, value.segments is not None))
-    for value in op.outputs:
-        value.last_map, value.map_is_lost = source.last_map, source.map_is_lost
-        value.flattened_channels_last = source.flattened_channels_last
-        try:
-            _carry(op, source, value)
-        except MALFORMED:
-            value.map_is_lost = True
+    elif op.type in _ENDS:
+        if op.type == "MatMul" and op.input(1).constant and data.channel_axis == (data.rank or 0) - 1 > 2:
+            op.output.channel_axis, op.output.last_map = data.channel_axis, data.last_map
+    elif sources := [value for value in op.inputs if value.last_map is not None]:
+        source = max(sources, key=lambda v: (v.segments is not None, v.channel_axis is not None))
+        for value in op.outputs:
+            value.last_map, value.map_is_lost = source.last_map, source.map_is_lost
+            value.flattened_channels_last = source.flattened_channels_last
+            value.has_mixed_axes = source.has_mixed_axes
+            try:
+                _carry(op, source, value)
+            except MALFORMED:
+                value.map_is_lost = True
+                value.segments = source.segments and UNKNOWN_SEGMENTS
+    elif op.type in ("Reshape", "Flatten") and op.output.rank == 2 and (data.rank or 0) > 3:
+        image = data.origin(shapes.SAME_SHAPE)
+        op.output.has_mixed_axes = image.producer is None and 1 not in (data.shape or ())[1:]
 
 
 def _carry(op: Op, source: Value, value: Value) -> None:
     axis = source.channel_axis
     if source.segments is not None:
+        value.per_feature_ops = source.per_feature_ops
         value.segments = _segments_after(op, source, value)
+        if len(value.segments or ()) + len(value.per_feature_ops) > _MOST_TRACKED:
+            value.segments, value.per_feature_ops = UNKNOWN_SEGMENTS, ()
     elif op.type in ("Reshape", "Flatten"):
         _reshape(op, source, value)
     elif op.type in _AXIS_KEEPERS:
         value.channel_axis = axis
     elif op.type in ("Transpose", "Squeeze", "Unsqueeze", "Gather", *shapes.REDUCTIONS):
         value.channel_axis = None if axis is None else _moved(op, axis, len(shapes.known(source)))
+        value.map_is_lost &= op.type not in shapes.REDUCTIONS or value.rank not in (2, None)
     elif value.rank is not None and value.rank == source.rank:
         value.channel_axis = axis
     else:
-        value.map_is_lost = True
+        value.map_is_lost = source.map_is_lost or axis is not None
 
 
 def _moved(op: Op, axis: int, rank: int) -> int | None:
@@ -88,62 +90,95 @@ def _reshape(op: Op, source: Value, value: Value) -> None:
         value.map_is_lost = source.map_is_lost or axis is not None
     elif _flattens(op, source, value):
         if source.map_is_lost or (axis is not None and before is None):
-            value.segments = _UNKNOWN
+            value.segments = UNKNOWN_SEGMENTS
         elif axis == 1 and before and len(before) > 2:
             value.segments = (Segment(_number(before[1]), _number(shapes.product(before[2:]))),)
-        elif before and axis == len(before) - 1 and axis > 1 and shapes.product(before[1:-1]) != 1:
+        elif axis is None or not before:
+            value.has_mixed_axes |= len(before or ()) > 2
+        elif axis < len(before) - 1:
+            value.has_mixed_axes = True
+        elif shapes.product(before[1:-1]) != 1:
             value.flattened_channels_last = True
     elif axis is not None and before and len(after) > axis and _alike(before[: axis + 1], after[: axis + 1]):
         value.channel_axis = axis
     elif before and axis == len(before) - 1 and before[-1] == after[-1] and _number(after[-1]):
         value.channel_axis = len(after) - 1
-    elif source.last_map and len(after) == len(source.last_map) and _alike(source.last_map[:2], after[:2]):
-        # Back from the grouped form that a group norm or a channel shuffle works in.
-        value.channel_axis, value.map_is_lost = 1, False
+    elif not _regains_map(source, value):
+        value.has_mixed_axes |= axis is not None
+
+
+def _regains_map(source: Value, value: Value) -> bool:
+    """Back from the grouped form that a group norm or a channel shuffle works in."""
+    last, after = source.last_map, shapes.known(value)
+    if last and len(after) == len(last) and _alike(last[:2], after[:2]):
+        value.channel_axis, value.map_is_lost, value.has_mixed_axes = 1, False, False
+    return value.channel_axis is not None
 
 
 def _flattens(op: Op, source: Value, value: Value) -> bool:
-    """Whether all but the batch axis end up in the last one."""
+    """Whether all but the batch axis end up in one."""
     after = shapes.known(value)
     if op.type == "Flatten" and op.attributes.get("axis", 1) in (1, 1 - (source.rank or 0)):
         return True
-    if len(after) < 2 or any(dim != 1 for dim in after[1:-1]):
+    if len(after) < 2 or len(lengths := _beside_batch(after)) != 1:
         return len(after) == 1
     features = _number(shapes.product(source.shape[1:])) if source.shape else None
-    return features == after[-1] or (
-        op.type == "Reshape" and (features is None or _number(after[-1]) is None)
-    )
+    if after[-1] == 1 and source.shape and _alike(source.shape[1:2], tuple(lengths)):
+        return False  # Pooled channels, or a length that is not known to be more than the channels.
+    return features == lengths[0] or (op.type == "Reshape" and None in (features, _number(lengths[0])))
 
 
 def _segments_after(op: Op, source: Value, value: Value) -> tuple[Segment, ...] | None:
-    if op.type == "Concat" and op.attributes.get("axis", 0) % (value.rank or 2) == (value.rank or 2) - 1:
-        parts = [
-            part.segments or (Segment(1, _number(part.shape[-1]) if part.shape else None),)
-            for part in op.inputs
-        ]
-        return tuple(segment for part in parts for segment in part)
+    rank = value.rank or 2
+    if op.type == "Concat" and op.attributes.get("axis", 0) % rank == rank - 1:
+        value.per_feature_ops = tuple(step for part in op.inputs for step in part.per_feature_ops)
+        return tuple(segment for part in op.inputs for segment in _segments_of(part))
     if op.type in shapes.REDUCTIONS:
         return None
-    if op.type in shapes.BROADCASTING:
-        # A loose weight for each feature would have to be permuted as well.
-        per_feature = any(part.constant and part.constant.tensor.size > 1 for part in op.inputs)
-        return source.segments if not per_feature or _all_plain(source) else _UNKNOWN
-    if op.type in shapes.SAME_SHAPE or op.type == "Concat" or _all_plain(source):
+    if op.type in shapes.BROADCASTING or op.type == "Concat":
+        others = [part for part in op.inputs if not part.shape or part.shape[-1] != 1]
+        if any(part.constant and part.shape for part in others):
+            value.per_feature_ops = (*source.per_feature_ops, op)
+        # Features that came another way would have to be permuted as well.
+        variables = [part for part in others if not part.constant and part.shape != ()]
+        if not all(part.segments == source.segments for part in variables):
+            return None if all(map(is_plain, variables)) else UNKNOWN_SEGMENTS
         return source.segments
-    with suppress(*MALFORMED):
-        before, after = shapes.known(source), shapes.known(value)
-        if op.type in ("Reshape", "Flatten", "Squeeze", "Unsqueeze"):
-            return source.segments if _alike(before[-1:], after[-1:]) else None
-        if op.type == "Transpose" and shapes.permutation(op)[-1] == len(before) - 1:
+    if op.type in shapes.SAME_SHAPE:
+        return source.segments
+    if is_plain(source):
+        return source.segments if op.type in _RESHAPES and _keeps_features(source, value) else None
+    if op.type in _RESHAPES:
+        if _keeps_features(source, value):
             return source.segments
-    return _UNKNOWN
+        value.has_mixed_axes = not _regains_map(source, value)
+        return None
+    if op.type == "Transpose" and shapes.permutation(op)[-1] == len(shapes.known(source)) - 1:
+        return source.segments
+    return UNKNOWN_SEGMENTS
 
 
-def _all_plain(value: Value) -> bool:
+def is_plain(value: Value) -> bool:
+    """Whether the features have one order, wherever the channels were."""
     return all(1 in segment for segment in value.segments or ())
 
 
-def _alike(left: tuple[Dim, ...], right: tuple[Dim, ...]) -> bool:
+def _segments_of(value: Value) -> tuple[Segment, ...]:
+    if value.segments is None and value.map_is_lost:
+        return UNKNOWN_SEGMENTS
+    return value.segments or (Segment(1, _number(value.shape[-1]) if value.shape else None),)
+
+
+def _keeps_features(source: Value, value: Value) -> bool:
+    before, after = ([dim for dim in shapes.known(v) if dim != 1][-1:] for v in (source, value))
+    return _alike(tuple(before), tuple(after))
+
+
+def _beside_batch(shape: Dims) -> list[Dim]:
+    return [dim for dim in shape[1:] if dim != 1]
+
+
+def _alike(left: Dims, right: Dims) -> bool:
     return all(a == b or _number(a) is None or _number(b) is None for a, b in zip(left, right))
 
 

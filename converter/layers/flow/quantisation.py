@@ -1,14 +1,13 @@
-"""Quantised tensors to floats, lazily and a band of rows at a time."""
+"""Quantised tensors to floats."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from functools import partial
 from typing import NamedTuple
 
+from converter.layers.flow.rescaled import Formula, Rescaled, unpack
 from converter.layers.flow.values import Flow, Op, Value
 from converter.reader.tensors import ONNX_DTYPES
-from converter.tensor import BLOCK_BYTES, DTYPES, Array, DType, Entry, Piece, Streamed, Tensor, computed, ops
+from converter.tensor import DTYPES, Array, DType, Entry, Tensor, computed, ops
 
 _FLOAT32 = DTYPES["float32"]
 
@@ -35,13 +34,25 @@ def scheme_of(op: Op) -> Scheme:
     )
 
 
-def record(flow: Flow, stored: Value, result: Entry) -> None:
-    sources = stored.weight.sources
-    if sources and set(stored.weight.steps) <= {"ONNX QuantizeLinear"}:
+def record(flow: Flow, codes: Value, result: Entry, scheme: Scheme | None = None) -> None:
+    """Note the float form of the stored tensor behind `codes`."""
+    sources, steps, stored = codes.weight.sources, set(codes.weight.steps), codes.stored
+    if sources and steps <= {"ONNX QuantizeLinear"}:
         flow.dequantized.setdefault(sources[0], result)
+    elif sources and stored and scheme and scheme.scale.size == 1:
+        floats = Entry(dequantize(stored.tensor, scheme), result.sources, ("dequantize",))
+        flow.dequantized.setdefault(sources[0], floats)
+    elif "ONNX QuantizeLinear" not in steps:
+        flow.rearranged += sources[:1]
 
 
-def dequantize(tensor: Tensor, scheme: Scheme) -> Tensor:
+def refuse(flow: Flow, op: Op, weight: Value, cause: Exception) -> None:
+    flow.problems.append(f"node {op.name!r} ({op.type}): {weight.alias!r} cannot be dequantised: {cause}")
+
+
+def dequantize(tensor: Tensor, scheme: Scheme, bits: int = 8, columns: int | None = None) -> Tensor:
+    """With `columns`, the tensor holds that many codes in each row, packed at `bits` each."""
+
     def formula(data: Array, scale: Array, zero_point: Array | None) -> Array:
         if zero_point is not None and data.itemsize >= 4:
             data, zero_point = data.astype("int64") - zero_point, None
@@ -52,7 +63,7 @@ def dequantize(tensor: Tensor, scheme: Scheme) -> Tensor:
         return floats
 
     own_type = scheme.scale.dtype if scheme.scale.dtype.bits >= 16 else _FLOAT32
-    return ops.cast(_by_rows(tensor, scheme, formula), scheme.output or own_type)
+    return ops.cast(_rescaled(tensor, scheme, formula, bits, columns), scheme.output or own_type)
 
 
 def quantize(tensor: Tensor, scheme: Scheme) -> Tensor:
@@ -66,58 +77,39 @@ def quantize(tensor: Tensor, scheme: Scheme) -> Tensor:
         steps = steps.clip(lowest, lowest + (1 << dtype.bits) - 1)
         return steps.astype("float32")
 
-    return ops.cast(_by_rows(tensor, scheme, formula), dtype)
+    return ops.cast(_rescaled(tensor, scheme, formula), dtype)
 
 
-def unpack_rows(packed: Tensor, rows: int, bits: int, columns: int) -> Tensor:
-    """Rows of low-bits-first codes, each padded to whole bytes, as a [rows, columns] matrix."""
+def packed_rows(packed: Tensor, rows: int, bits: int, columns: int) -> Tensor:
+    """Rows of low-bits-first codes, each padded to whole bytes, as a matrix of bytes."""
     packed = ops.reshape(packed, [rows, -1])
-    if packed.dtype != "uint8" or bits not in (2, 4, 8) or packed.shape[1] * 8 < columns * bits:
+    if packed.dtype != "uint8" or bits not in (2, 4, 8) or not 0 < columns * bits <= packed.shape[1] * 8:
         raise ValueError(
             f"{packed.dtype}{list(packed.shape)} does not hold rows of {columns} {bits}-bit values"
         )
-
-    def whole() -> Array:
-        from converter.tensor.kernels.bits import unpack
-
-        return unpack(packed.raw().ravel().data, bits, packed.size * 8 // bits).reshape(rows, -1)[:, :columns]
-
-    return computed((rows, columns), packed.dtype, whole, packed.name)
+    return ops.take(packed, 1, slice(-(-columns * bits // 8)))
 
 
-def _by_rows(
-    tensor: Tensor, scheme: Scheme, formula: Callable[[Array, Array, Array | None], Array]
+def unpack_rows(packed: Tensor, rows: int, bits: int, columns: int) -> Tensor:
+    matrix = packed_rows(packed, rows, bits, columns)
+    return computed((rows, columns), packed.dtype, lambda: unpack(matrix.raw(), 1, bits, columns))
+
+
+def _rescaled(
+    tensor: Tensor, scheme: Scheme, formula: Formula, bits: int = 8, columns: int | None = None
 ) -> Tensor:
-    shape = tensor.shape or (1,)
-    axis = scheme.axis % len(shape) if scheme.scale.size > 1 else 0
-    block = scheme.block_size if scheme.scale.size > 1 else 0
-    if block:
+    given = [scheme.scale, *filter(None, [scheme.zero_point])]
+    if not all(part.dtype.is_float or part.dtype.is_integer for part in (tensor, *given)):
+        raise ValueError("its codes and scales are not all real numbers")
+    if not scheme.scale.dtype.is_float or not isinstance(scheme.block_size, int) or scheme.block_size < 0:
+        raise ValueError("its scale is no float, or its block size no length")
+    wanted = tensor.shape if columns is None else (tensor.shape[0], columns)
+    shape, varies = wanted or (1,), scheme.scale.size > 1
+    axis = range(len(shape))[scheme.axis] if varies or columns else 0
+    if block := scheme.block_size if varies else 0:
         spread = (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :])
     else:
-        spread = tuple(n if at == axis and scheme.scale.size > 1 else 1 for at, n in enumerate(shape))
-    factors = [
-        None if factor is None else ops.reshape(factor, spread if factor.size > 1 else [1] * len(shape))
-        for factor in (scheme.scale, scheme.zero_point)
-    ]
-
-    def pieces() -> Iterator[Piece]:
-        data = ops.values(tensor).reshape(shape)
-        scale, zero_point = (None if factor is None else ops.values(factor) for factor in factors)
-        assert scale is not None
-
-        def part(factor: Array, rows: range) -> Array:
-            if block and axis == 0 and len(factor) > 1:
-                return factor[[row // block for row in rows]]
-            factor = factor[rows.start : rows.stop] if len(factor) > 1 else factor
-            if block and factor.shape[axis] > 1:
-                factor = factor.repeat(block, axis)[(slice(None),) * axis + (slice(shape[axis]),)]
-            return factor
-
-        def band(rows: range) -> Array:
-            zero = None if zero_point is None else part(zero_point, rows)
-            return formula(data[rows.start : rows.stop], part(scale, rows), zero)
-
-        step = max(BLOCK_BYTES // 4 * shape[0] // tensor.size, 1)
-        return (partial(band, range(shape[0])[at : at + step]) for at in range(0, shape[0], step))
-
-    return Streamed(tensor.shape, _FLOAT32, pieces if tensor.size else tuple, tensor.name)
+        spread = tuple(n if at == axis and varies else 1 for at, n in enumerate(shape))
+    factors = [ops.reshape(factor, spread if factor.size > 1 else [1] * len(shape)) for factor in given]
+    data = ops.reshape(tensor, tensor.shape or (1,))
+    return ops.reshape(Rescaled(shape, data, factors, formula, axis, block, 8 // bits), wanted)

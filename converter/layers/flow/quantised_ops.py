@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 
-from converter.layers.flow.quantisation import Scheme, dequantize, record, unpack_rows
+from converter.layers.flow.quantisation import Scheme, dequantize, packed_rows, record, refuse, unpack_rows
 from converter.layers.flow.values import ABSENT, MALFORMED, Flow, Op, Value
 from converter.tensor import DTYPES, Tensor, ops
 
@@ -19,19 +20,22 @@ def lower_quantised(flow: Flow) -> None:
         try:
             rule(op, flow)
         except MALFORMED as error:
-            weight = op.input(position).alias
-            flow.problems.append(f"node {op.name!r} ({op.type}): {weight!r} cannot be dequantised: {error}")
+            refuse(flow, op, op.input(position), error)
     flow.ops = [op for op in flow.ops if op.type != "Absorbed"]
 
 
 def _floats(flow: Flow, stored: Value, scale: Value, zero_point: Value, axis: int) -> Value:
     scheme = Scheme(scale.weight.tensor, zero_point.weight.tensor if zero_point else None, axis)
-    return _replacing(flow, stored, dequantize(stored.weight.tensor, scheme), scale, zero_point)
+    return _replacing(
+        flow, stored, dequantize(stored.weight.tensor, scheme), scale, zero_point, scheme=scheme
+    )
 
 
-def _replacing(flow: Flow, stored: Value, tensor: Tensor, *factors: Value) -> Value:
+def _replacing(
+    flow: Flow, stored: Value, tensor: Tensor, *factors: Value, scheme: Scheme | None = None
+) -> Value:
     entry = stored.weight.merged(tensor, "dequantize", *(factor.weight for factor in factors if factor))
-    record(flow, stored, entry)
+    record(flow, stored, entry, scheme)
     return Value(stored.name, entry, stored.alias)
 
 
@@ -40,7 +44,7 @@ def _bias(flow: Flow, bias: Value, input_scale: Value, weight_scale: Value) -> V
     if not bias:
         return ABSENT
     scale = ops.calculate(
-        lambda a, b: a * b.reshape(()), weight_scale.weight.tensor, input_scale.weight.tensor
+        operator.mul, weight_scale.weight.tensor, ops.reshape(input_scale.weight.tensor, [])
     )
     return _replacing(
         flow, bias, dequantize(bias.weight.tensor, Scheme(scale, axis=-1)), weight_scale, input_scale
@@ -85,7 +89,7 @@ def _integer(op: Op, flow: Flow) -> None:
     elif scale.constant and (source := op.input(0).producer) and source.type == "QuantizeLinear":
         # Both scales are fixed, so the exporter may have multiplied them already.
         own = ops.calculate(
-            lambda both, its: both / its.reshape(()), scale.weight.tensor, source.input(1).weight.tensor
+            operator.truediv, scale.weight.tensor, ops.reshape(source.input(1).weight.tensor, [])
         )
         scale = Value(scale.name, scale.weight.then(own, "divide by the input's scale"))
     else:
@@ -116,7 +120,7 @@ def _lstm(op: Op, flow: Flow) -> None:
     def matrix(stored: Value, scale: Value, zero_point: Value) -> Value:
         # It is stored as [directions, in, gates * hidden], with scales for each direction.
         shape = stored.weight.tensor.shape
-        wanted = [shape[0], 1, -1]
+        wanted = [shape[0], 1, 1 if scale.weight.tensor.size == shape[0] else shape[2]]
         scales, zeros = (ops.reshape(value.weight.tensor, wanted) for value in (scale, zero_point))
         codes = ops.cast(stored.weight.tensor, DTYPES["float32"])
         tensor = ops.calculate(lambda data, s, zero: (data - zero) * s, codes, scales, zeros)
@@ -135,8 +139,8 @@ def _blocks(op: Op, flow: Flow, scale: Value, zero_point: Value, rows: int, colu
     zeros = zero_point.weight.tensor if zero_point else ops.full((), DTYPES["uint8"], 1 << bits - 1)
     if zero_point and zeros.dtype == "uint8":
         zeros = unpack_rows(zeros, rows, bits, blocks)
-    codes = unpack_rows(stored.weight.tensor, rows, bits, columns)
-    tensor = dequantize(codes, Scheme(scale.weight.tensor, zeros, 1, block_size))
+    codes = packed_rows(stored.weight.tensor, rows, bits, columns)
+    tensor = dequantize(codes, Scheme(scale.weight.tensor, zeros, 1, block_size), bits, columns)
     return _replacing(flow, stored, tensor, scale, zero_point)
 
 
@@ -202,6 +206,9 @@ _RULES: dict[str, tuple[int, Callable[[Op, Flow], None]]] = {
     "MatMulNBits": (1, _nbits),
     "GatherBlockQuantized": (0, _block_gather),
     "Gather": (0, _gather),
+    "QLinearConvTranspose": (3, _unsupported),
+    "QOrderedMatMul": (2, _unsupported),
+    "QMoE": (2, _unsupported),
     "MatMulBnb4": (1, _unsupported),
     "MatMulFpQ4": (1, _unsupported),
 }

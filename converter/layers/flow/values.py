@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Container, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
 from converter.errors import ConversionError
@@ -15,13 +16,16 @@ Dim: TypeAlias = int | str | None
 Dims: TypeAlias = tuple[Dim, ...]
 
 # What a node with nonsensical inputs or attributes raises. Such a node is simply not understood.
-MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError)
+MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 # Operations that leave the meaning of their first input alone.
 TRANSPARENT = frozenset(["Identity", "Cast", "CastLike", "Dropout", "QuantizeLinear", "DequantizeLinear"])
 SHAPE_READERS = frozenset(["Shape", "Size"])
 
+_KNOWN_DOMAINS = ("", "ai.onnx", "com.microsoft")
 _STRUCT_CODES = {"int64": "q", "int32": "i", "float16": "e", "float32": "f", "float64": "d"}
 _MOST_NUMBERS = 1024
+# Looking no further than this keeps the time linear in the number of nodes.
+_LONGEST_DETOUR = 32
 
 
 class Segment(NamedTuple):
@@ -32,15 +36,20 @@ class Segment(NamedTuple):
 
 
 class Value:
-    """`constant` is set if the value is fixed. `alias` is then the most telling name on the way to it.
+    """`constant` is set if the value is fixed. `alias` is then the most telling name on the way to it,
+    and `stored` is the tensor in the file, if the value is only a rearrangement of one.
 
     `channel_axis` is set for a convolution's feature map, and `last_map` is the shape of the latest such
-    map that the value derives from. `segments` is set once a map has been flattened.
+    map that the value derives from. `segments` is set once a map has been flattened, and `per_feature_ops`
+    have since applied a constant to each feature. `has_mixed_axes` is set if channels and positions were
+    merged in a way that only the model's own code can repeat.
     """
 
     producer: Op | None = None
     constant: Entry | None = None
     alias = ""
+    is_renamed = False
+    stored: Entry | None = None
     cost = 0
     shape: Dims | None = None
     dims: Sequence[Dim] | None = None
@@ -49,13 +58,16 @@ class Value:
     last_map: Dims | None = None
     map_is_lost = False
     segments: tuple[Segment, ...] | None = None
+    per_feature_ops: tuple[Op, ...] = ()
     flattened_channels_last = False
+    has_mixed_axes = False
 
     def __init__(self, name: str, constant: Entry | None = None, alias: str = "") -> None:
         self.name = name
         self.consumers: list[Op] = []
         if constant:
             self.constant, self.shape, self.alias = constant, constant.tensor.shape, alias or name
+            self.stored = None if constant.steps else constant
 
     def __bool__(self) -> bool:
         return self is not ABSENT
@@ -92,7 +104,10 @@ class Value:
     def sole_reader(self, passing: Container[str] = TRANSPARENT) -> tuple[Op, Value] | None:
         """The only operation that uses this value, looking past the `passing` ones; and what it reads."""
         value = self
-        while not value.is_output and len(readers := value.readers()) == 1:
+        for _ in range(_LONGEST_DETOUR):
+            readers = list(islice((op for op in value.consumers if op.type not in SHAPE_READERS), 2))
+            if value.is_output or len(readers) != 1:
+                break
             if readers[0].type not in passing or readers[0].input(0) is not value:
                 return readers[0], value
             value = readers[0].output
@@ -101,7 +116,9 @@ class Value:
     def origin(self, passing: Container[str] = TRANSPARENT) -> Value:
         """This value as it was before any `passing` operations."""
         value = self
-        while value.producer and value.producer.type in passing and value.producer.input(0):
+        for _ in range(_LONGEST_DETOUR):
+            if not (value.producer and value.producer.type in passing and value.producer.input(0)):
+                break
             value = value.producer.input(0)
         return value
 
@@ -119,7 +136,8 @@ class Op:
     def __init__(self, node: Node, attributes: Mapping[str, Any], opset: int, top_level: bool) -> None:
         self.node = node
         self.name = node.name
-        self.type = node.op_type
+        # Another domain's Conv is not ONNX's.
+        self.type = node.op_type if node.domain in _KNOWN_DOMAINS else f"{node.domain}.{node.op_type}"
         self.attributes = attributes
         self.opset = opset
         self.top_level = top_level
@@ -163,7 +181,8 @@ class Flow:
     """`ops` is in execution order, and leaves out the operations that only derive constants.
 
     `dequantized` holds the float form of each quantised tensor, by its name and in its stored axis order.
-    `problems` names the quantised weights that have no float form.
+    `problems` names the weights that have no float form. `rearranged` names the quantised tensors whose
+    float form exists only in the shape in which they are used.
     """
 
     def __init__(self) -> None:
@@ -171,6 +190,7 @@ class Flow:
         self.inputs: list[Value] = []
         self.dequantized: dict[str, Entry] = {}
         self.problems: list[str] = []
+        self.rearranged: list[str] = []
 
     def factors(self) -> list[str]:
         """The names of the scales and zero points that went into `dequantized`."""

@@ -17,7 +17,14 @@ def _conv(op: Op) -> Iterator[Found]:
     shape = op.input(1).weight.tensor.shape
     stated = conv_attributes(op.type, op.attributes, shape)
     is_transposed = op.type == "ConvTranspose"
-    if len(shape) < 3 or shape[0] % stated.group:
+    per_axis = (stated.strides, stated.dilations, stated.pads[::2], stated.output_padding)
+    is_sound = (
+        stated.kernel_shape == shape[2:]
+        and all(len(setting) == len(shape) - 2 for setting in per_axis if setting)
+        and len(stated.output_shape or shape) >= len(shape) - 2
+        and min(stated.group, *stated.strides) > 0
+    )
+    if not is_sound or shape[0] % stated.group:
         return
     channels = shape[1] * stated.group if is_transposed else shape[0]
     found = Found("conv_transpose" if is_transposed else "conv", op, op.input(0), **stated._asdict())

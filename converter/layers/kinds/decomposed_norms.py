@@ -15,6 +15,7 @@ from converter.tensor import ops
 
 _REARRANGING = TRANSPARENT | {"Reshape", "Expand", "Unsqueeze", "Squeeze"}
 _ASSUMED_EPSILON = 1e-5
+_LONGEST_FORMULA = 8
 
 
 def _from_root(op: Op) -> Iterator[Found]:
@@ -40,16 +41,20 @@ def _from_root(op: Op) -> Iterator[Found]:
         yield found
 
 
-def _second_moment(value: Value, centred: bool = False) -> tuple[Op, Value, bool] | None:
+def _second_moment(value: Value) -> tuple[Op, Value, bool] | None:
     """The reduction behind a variance, the value that it is taken of, and whether the mean is removed."""
-    op = value.origin(_REARRANGING).producer
-    if op is None:
-        return None
-    variables = [operand for operand in op.inputs if operand and not operand.constant]
-    if op.type in ("Max", "Relu", "Clip", "Mul", "Div") and len(variables) == 1:
-        return _second_moment(variables[0], centred)
-    if op.type == "Sub":  # The mean of squares, less the square of the mean.
-        return _second_moment(op.input(0), centred=True)
+    centred = False
+    for _ in range(_LONGEST_FORMULA):
+        if (op := value.origin(_REARRANGING).producer) is None:
+            return None
+        variables = [operand for operand in op.inputs if operand and not operand.constant]
+        if op.type == "Sub":  # The mean of squares, less the square of the mean.
+            value, centred = op.input(0), True
+        elif op.type in ("Max", "Relu", "Clip", "Mul", "Div") and len(variables) == 1:
+            value = variables[0]
+        else:
+            break
+    assert op is not None
     square = (
         op.input(0).made_by("Pow", "Mul")
         if op.type in ("ReduceMean", "ReduceSum", "GlobalAveragePool")
@@ -105,25 +110,38 @@ def _follow_shifted_product(found: Found) -> bool:
 def _tell_kind(found: Found, reduction: Op) -> None:
     """A layer norm averages over its weight's axis, an instance norm does not, and a group norm regroups."""
     data, layer = found.input, found.layer
-    if data.rank is None or found.affine_axis is None:
+    if data.rank is None:
         return
-    reduced = (
-        range(2, data.rank) if reduction.type == "GlobalAveragePool" else axes_of(reduction, data.rank) or ()
-    )
-    grouping = data.made_by("Reshape")
-    kept = [data.shape[axis] for axis in range(1, data.rank) if axis not in reduced and data.shape]
-    regrouped = grouping is not None and found.output.origin(TRANSPARENT | {"Add", "Mul"}).made_by("Reshape")
-    if (
-        grouping
-        and len(kept) == 1
-        and isinstance(kept[0], int)
-        and (regrouped or grouping.input(0).rank == data.rank - 1)
-    ):
-        layer.kind, layer.attributes["groups"] = "group_norm", kept[0]
+    is_pool = reduction.type == "GlobalAveragePool"
+    reduced = set(range(2, data.rank) if is_pool else axes_of(reduction, data.rank) or ())
+    if not reduced or 0 in reduced:
+        return
+    if (grouping := data.made_by("Reshape")) and (groups := _groups(found, reduced, grouping.input(0))):
+        layer.kind, layer.attributes["groups"] = "group_norm", groups
         layer.tensors = {role: reshaped(entry, [-1]) for role, entry in layer.tensors.items()}
         found.input = grouping.input(0)
-    elif reduced and data.rank + found.affine_axis not in reduced:
+    elif found.affine_axis is None or _is_regrouped(found):
+        return
+    elif data.rank + found.affine_axis not in reduced:
         layer.kind = "instance_norm"
+    elif data.rank > 2 and data.rank + found.affine_axis == 1 and len(reduced) == data.rank - 1:
+        layer.kind, layer.attributes["groups"] = "group_norm", 1
+
+
+def _groups(found: Found, reduced: set[int], ungrouped: Value) -> int | None:
+    shape, channels = found.input.shape or (), found.layer.tensors["weight"].tensor.size
+    kept = [axis for axis in range(1, len(shape)) if axis not in reduced]
+    if len(kept) != 1 or not isinstance(groups := shape[kept[0]], int) or channels % groups:
+        return None
+    splits_channels = shape[kept[0] + 1 :][:1] == (channels // groups,) and ungrouped.rank == len(shape) - 1
+    weighs_the_map = _is_regrouped(found) and kept == [1] and found.affine_axis == 1 - (ungrouped.rank or 0)
+    return groups if (splits_channels and len(shape) > 3) or weighs_the_map else None
+
+
+def _is_regrouped(found: Found) -> bool:
+    """Whether the data is reshaped between the normalisation and the weight."""
+    reshape = found.output.origin(TRANSPARENT | {"Add", "Mul"}).made_by("Reshape")
+    return reshape is not None and reshape.index > found.ops[0].index
 
 
 def _frozen_batch_norm(op: Op) -> Iterator[Found]:
@@ -145,6 +163,8 @@ def _frozen_batch_norm(op: Op) -> Iterator[Found]:
             found.extend(step[0])
     # A scale and a shift that have kept their own names are the model's own parameters.
     unfolded = len(steps) > 2 or not any(own_name(value.alias) for value in steps.values())
+    if len({value.weight.tensor.size for value in steps.values()}) > 1:
+        return
     if "Mul" not in steps or "Add" not in steps or not unfolded:
         return
     tensors = found.take("weight", steps["Mul"], [-1]).take("bias", steps["Add"], [-1]).layer.tensors
@@ -152,6 +172,12 @@ def _frozen_batch_norm(op: Op) -> Iterator[Found]:
     deviation = reshaped(steps["Div"].weight, [-1]) if "Div" in steps else filled(tensors["weight"], 1)
     variance = ops.calculate(lambda root: root * root - _ASSUMED_EPSILON, deviation.tensor)
     tensors["variance"] = deviation.then(variance, "square, less epsilon")
+    if "Div" in steps:
+        weight = tensors["weight"]
+        signed = ops.calculate(
+            lambda gain, root: gain * (1 - 2 * (root < 0)), weight.tensor, deviation.tensor
+        )
+        tensors["weight"] = weight.then(signed, "take the divisor's sign")
     yield found
 
 

@@ -13,8 +13,9 @@ from converter.layers.layer import Layer
 class Found:
     """`ops` are the layer's operations, the main one first. `aliases` are its weights' ONNX names, by role.
 
-    `repeats` is the earlier use, if this is the same layer called again. `neutral` holds constants that the
+    `repeats` is the earlier use, if this is the same layer called again. `neutral` names constants that the
     exporter added and that change nothing. `affine_axis` is the axis, from the end, of a norm's weight.
+    `has_custom_names` is set if the PyTorch module did not call its parameters `weight` and `bias`.
     """
 
     def __init__(self, kind: str, op: Op, reads: Value, **attributes: Any) -> None:
@@ -24,8 +25,10 @@ class Found:
         self.output = op.output
         self.aliases: dict[str, str] = {}
         self.repeats: Found | None = None
-        self.neutral: list[Value] = []
+        self.neutral: list[str] = []
         self.affine_axis: int | None = None
+        self.has_invented_affine = False
+        self.has_custom_names = False
 
     def take(self, role: str, value: Value, shape: Sequence[int] | None = None) -> Found:
         """Give the layer a constant, if it is present. Raises ValueError if it is computed or misshapen."""

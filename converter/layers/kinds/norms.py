@@ -52,7 +52,7 @@ def _instance_norm(op: Op) -> Iterator[Found]:
         "group_norm", op, grouping.input(0), epsilon=_epsilon(op), groups=op.input(1).weight.tensor.size
     )
     found.extend(after[0])
-    found.neutral = [op.input(1), op.input(2)]
+    found.neutral = [name for value in op.inputs[1:] if value.constant for name in value.weight.sources]
     take_affine(found)
     yield found
 
@@ -94,7 +94,7 @@ def _group_norm(op: Op) -> Iterator[Found]:
     channels = shape[1] if shape and op.type == "GroupNormalization" else None
     if op.type == "GroupNormalization" and op.opset < 21 and op.input(1).shape == (groups,):
         # Until opset 21, the scale and the bias are per group.
-        if not isinstance(channels, int):
+        if not isinstance(channels, int) or channels % groups or op.input(2).shape != (groups,):
             raise ValueError("the number of channels is unknown")
         for role, entry in found.layer.tensors.items():
             zeros = ops.full((channels,), entry.tensor.dtype, 0)

@@ -15,9 +15,8 @@ def _prelu(op: Op) -> Iterator[Found]:
     rank = data.rank or len(shape) + (shape[:1] != (1,) or len(shape) < 2)
     axis = vector_axis(op, slope)
     # Until opset 7, a vector meant the channels, wherever they were.
-    on_channels = axis is not None and (
-        channel_axis(data) in (None, axis) or op.opset < 7 or shape == (data.shape or ())[1:2]
-    )
+    is_legacy = op.opset < 7 or (data.shape or ())[1:2] == shape != (data.shape or ())[-1:]
+    on_channels = axis is not None and (channel_axis(data) in (None, axis) or is_legacy)
     found = Found("prelu", op, data, input_rank=rank)
     yield found.take(
         "weight",

@@ -7,10 +7,12 @@ from typing import ClassVar, TypeAlias
 
 from converter.layers.layer import CONVS, NORMS, RECURRENT, Layer
 from converter.mapping.layouts.gates import Direction, directions
-from converter.tensor import Entry
+from converter.tensor import DType, Entry, ops
 
 # By the framework's name for each, in the framework's order.
 Parameters: TypeAlias = dict[str, Entry]
+# In every layout: a ConvTranspose as a plain conv over its input with zeros between the elements.
+DILATED_INPUT = "dilated_input"
 
 
 class Layout:
@@ -35,6 +37,8 @@ class Layout:
     direction_prefixes: ClassVar[tuple[str, str]] = ("forward.", "backward.")
 
     def parameters(self, layer: Layer, variant: str | None) -> Parameters:
+        if variant == DILATED_INPUT and layer.kind == "conv_transpose":
+            return self.parameters(_as_conv(layer), None)
         if variant is not None and variant not in self.variants.get(layer.kind, ()):
             known = ", ".join(self.variants.get(layer.kind, ())) or "none"
             raise ValueError(
@@ -91,16 +95,22 @@ class Layout:
     def key(self, layer: Layer, parameter: str) -> str:
         return f"{module}.{parameter}" if (module := self.module_name(layer)) else parameter
 
+    def loads(self, dtype: DType) -> bool:
+        """Whether the framework's usual call reads this floating-point type."""
+        return True
+
     def group_attributes(self, keys: Iterable[str]) -> dict[str, dict[str, str | list[str]]]:
         """What the framework's loader expects on the groups of an HDF5 file."""
         return {}
 
     def refuse_groups(self, layer: Layer) -> None:
-        if layer.attributes["group"] > 1:
-            rank = layer.tensors["weight"].tensor.ndim - 2
-            what = f"{rank}-D {'ConvTranspose' if layer.kind == 'conv_transpose' else 'Conv'}"
+        groups, rank = layer.attributes["group"], len(spatial_axes(layer))
+        if groups > 1 and layer.kind == "conv":
+            raise ValueError(f"{self.title} has no grouped {rank}-D Conv, and this one has {groups} groups")
+        if groups > 1:
             raise ValueError(
-                f"{self.title} has no grouped {what}, and this one has {layer.attributes['group']} groups"
+                f"{self.title} has no grouped {rank}-D ConvTranspose, and this one has {groups} groups; "
+                f"`variant: {DILATED_INPUT}` under `layers` writes it as a conv over the dilated input"
             )
 
 
@@ -114,6 +124,17 @@ def role_names(
         "prelu": {"weight": prelu},
         "embedding": {"weight": embedding},
     }
+
+
+def _as_conv(layer: Layer) -> Layer:
+    weight, groups = layer.tensors["weight"], layer.attributes["group"]
+    inputs, outputs, *kernel = weight.tensor.shape
+    grouped = ops.reshape(
+        ops.flip(weight.tensor, spatial_axes(layer)), [groups, inputs // groups, outputs, -1]
+    )
+    swapped = ops.reshape(ops.transpose(grouped, [0, 2, 1, 3]), [groups * outputs, -1, *kernel])
+    tensors = layer.tensors | {"weight": weight.then(swapped, "flip, and swap inputs with outputs")}
+    return Layer("conv", layer.op_type, tensors, layer.attributes)
 
 
 def spatial_axes(layer: Layer) -> range:

@@ -36,7 +36,7 @@ class Flax(Layout):
         return transposed(layer.tensors["weight"])
 
     def prelu_weight(self, layer: Layer) -> Entry:
-        slope = layer.tensors["weight"]
+        slope = super().prelu_weight(layer)
         return reshaped(slope, []) if slope.tensor.size == 1 else slope
 
     def cell(self, direction: Direction, variant: str | None) -> Parameters:

@@ -10,7 +10,7 @@ from converter.layers.entries import reshaped, transposed
 from converter.layers.layer import NORMS, Layer
 from converter.mapping.layouts.base import Layout, Parameters, role_names, spatial_axes
 from converter.mapping.layouts.gates import Direction
-from converter.tensor import Entry, ops
+from converter.tensor import DType, Entry, ops
 
 _NATIVE_KEY = re.compile(r"(^|/)vars/\d+$")
 
@@ -59,6 +59,9 @@ class Keras(Layout):
         elif direction.has_bias:
             parameters["bias"] = direction.gates(direction.summed_bias(), order)
         return parameters
+
+    def loads(self, dtype: DType) -> bool:
+        return not dtype.widened
 
     def key(self, layer: Layer, parameter: str) -> str:
         # Keras forbids `/` in a layer's name, and its PyTorch backend forbids `.`.

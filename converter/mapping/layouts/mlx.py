@@ -7,7 +7,7 @@ from converter.layers.layer import Layer
 from converter.mapping.layouts.base import Layout, Parameters, spatial_axes
 from converter.mapping.layouts.gates import Direction
 from converter.mapping.layouts.pytorch import PyTorch
-from converter.tensor import Entry
+from converter.tensor import DType, Entry
 
 
 class Mlx(Layout):
@@ -21,6 +21,9 @@ class Mlx(Layout):
             self.refuse_groups(layer)
         order = [1, *spatial, 0] if layer.kind == "conv_transpose" else [0, *spatial, 1]
         return transposed(layer.tensors["weight"], order)
+
+    def loads(self, dtype: DType) -> bool:
+        return dtype.bits in (16, 32)
 
     def cell(self, direction: Direction, variant: str | None) -> Parameters:
         direction.require_reset_after(self.title)

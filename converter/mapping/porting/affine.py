@@ -6,10 +6,7 @@ from converter.layers import Layer
 from converter.layers.entries import filled, is_filled_with
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS, RECURRENT
-from converter.layers.names import BY_NODE, own_name
-from converter.mapping.porting.batch_norms import output_channels
-
-_NEUTRAL = {"weight": 1, "bias": 0}
+from converter.layers.originals import NEUTRAL
 
 
 def set_bias(layer: Layer, wanted: bool) -> None:
@@ -25,7 +22,7 @@ def set_bias(layer: Layer, wanted: bool) -> None:
     elif layer.kind in NORMS:
         tensors["bias"] = filled(tensors["weight"], 0)
     elif layer.kind in (*CONVS, "linear"):
-        tensors["bias"] = filled(tensors["weight"], 0, [output_channels(layer)])
+        tensors["bias"] = filled(tensors["weight"], 0, [layer.output_channels])
     else:
         raise ValueError(f"a {layer.kind} layer has no bias")
 
@@ -33,26 +30,22 @@ def set_bias(layer: Layer, wanted: bool) -> None:
 def remove_affine(layer: Layer) -> None:
     if layer.kind not in NORMS:
         raise ValueError("`affine` is for norms")
-    for role in _NEUTRAL:
+    for role in NEUTRAL:
         _remove(layer, role)
 
 
 def is_neutral(layer: Layer) -> bool:
-    entries = [(layer.tensors[role], value) for role, value in _NEUTRAL.items() if role in layer.tensors]
+    entries = [(layer.tensors[role], value) for role, value in NEUTRAL.items() if role in layer.tensors]
     return layer.kind in NORMS and all(is_filled_with(entry, value) for entry, value in entries)
 
 
 def has_invented_affine(use: Found) -> bool:
     """ONNX's norms must have a scale, so exporters give ones and zeros to a norm that had none."""
-    unnamed = all(own_name(use.aliases.get(role, "")) is None for role in _NEUTRAL)
-    traced = use.layer.named_by not in (BY_NODE, "torch.export's metadata") or "val_" in use.aliases.get(
-        "weight", ""
-    )
-    return use.layer.kind in NORMS and unnamed and traced and is_neutral(use.layer)
+    return use.has_invented_affine
 
 
 def _remove(layer: Layer, role: str) -> None:
     if role in layer.tensors:
-        if not is_filled_with(layer.tensors[role], _NEUTRAL[role]):
-            raise ValueError(f"its {role} is not all {_NEUTRAL[role]}s, so it cannot be left out")
+        if not is_filled_with(layer.tensors[role], NEUTRAL[role]):
+            raise ValueError(f"its {role} is not all {NEUTRAL[role]}s, so it cannot be left out")
         del layer.tensors[role]

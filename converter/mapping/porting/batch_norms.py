@@ -6,7 +6,7 @@ from converter.layers import Layer, Network
 from converter.layers.entries import filled
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS
-from converter.tensor import Array, ops
+from converter.tensor import DTYPES, Array, ops
 
 
 def norms_after(network: Network) -> dict[Found, Found]:
@@ -28,8 +28,7 @@ def can_absorb_norm(use: Found) -> bool:
 
 
 def output_channels(layer: Layer) -> int:
-    shape = layer.tensors["weight"].tensor.shape
-    return int(shape[1] * layer.attributes["group"]) if layer.kind == "conv_transpose" else shape[0]
+    return layer.output_channels
 
 
 def restore(layer: Layer, name: str, epsilon: float, takes_bias: bool) -> Layer:
@@ -54,12 +53,31 @@ def move_bias_into(layer: Layer, norm: Layer) -> None:
 
 
 def set_epsilon(norm: Layer, epsilon: float) -> None:
-    change = norm.attributes["epsilon"] - epsilon
-    if change:
-        variance = norm.tensors["variance"]
-        adjusted = ops.calculate(lambda old: old + change, variance.tensor)
-        norm.tensors["variance"] = variance.then(adjusted, f"compensate for epsilon {epsilon:g}")
-        norm.attributes["epsilon"] = epsilon
+    """Adjust the variance. Where that would cancel most of its digits, the weight makes up instead."""
+    own, tensors = norm.attributes["epsilon"], norm.tensors
+    if own == epsilon:
+        return
+    norm.attributes["epsilon"] = epsilon
+    change, variance, step = own - epsilon, tensors["variance"], f"compensate for epsilon {epsilon:g}"
+    if "weight" not in tensors:
+        if variance.tensor.dtype.bits <= 32:
+            # This step also keeps a later change of type away from the tensor.
+            variance = variance.then(ops.cast(variance.tensor, DTYPES["float32"]), "cast to float32")
+        tensors["variance"] = variance.then(ops.calculate(lambda old: old + change, variance.tensor), step)
+        return
+
+    def adjusted(old: Array) -> Array:
+        new: Array = old + change * (old + own >= epsilon)
+        return new
+
+    def rescaled(gamma: Array, old: Array) -> Array:
+        new: Array = gamma * ((adjusted(old) + epsilon) / (old + own)) ** 0.5
+        return new
+
+    tensors["variance"] = variance.then(ops.calculate(adjusted, variance.tensor), step)
+    if change < 0:
+        weight = tensors["weight"]
+        tensors["weight"] = weight.then(ops.calculate(rescaled, weight.tensor, variance.tensor), step)
 
 
 def fold(layer: Layer, norm: Layer) -> None:

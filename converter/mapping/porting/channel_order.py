@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from math import prod
 
 from converter.layers.entries import transposed
+from converter.layers.flow.feature_maps import UNKNOWN_SEGMENTS
 from converter.layers.flow.values import Segment
 from converter.layers.kinds import Found
-from converter.layers.layer import NORMS, RECURRENT
+from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.tensor import Entry, ops
 
 
@@ -19,7 +20,7 @@ def to_channels_last(use: Found, stated_map: Sequence[int] | None) -> None:
     if stated_map is not None:
         segments = [Segment(stated_map[0], prod(stated_map[1:]))] if stated_map else []
     else:
-        segments = list(use.input.segments or ())
+        segments = list(use.input.segments or (UNKNOWN_SEGMENTS if _may_be_flattened(use) else ()))
     if roles and segments:
         role, axis = next(iter(roles.items()))
         sizes = _complete(segments, layer.tensors[role].tensor.shape[axis])
@@ -31,11 +32,22 @@ def to_channels_last(use: Found, stated_map: Sequence[int] | None) -> None:
                 layer.tensors[role] = transposed(entry, [*range(1, entry.tensor.ndim), 0])
 
 
+def _may_be_flattened(use: Found) -> bool:
+    """Operations that are not understood turned a feature map into rows with more than its channels."""
+    data = use.input
+    if use.layer.kind != "linear" or not data.map_is_lost:
+        return False
+    is_matrix = data.rank == 2 or (data.rank is None and use.ops[0].type.endswith("Gemm"))
+    return is_matrix and (data.last_map or ())[1:2] != use.layer.tensors["weight"].tensor.shape[1:]
+
+
 def _feature_axes(use: Found) -> dict[str, int]:
     """By role, the axis that runs over the layer's input features."""
     layer = use.layer
     if layer.kind == "linear":
         return {"weight": 1}
+    if layer.kind in CONVS and layer.attributes["group"] == 1 and set((use.input.shape or ())[2:]) == {1}:
+        return {"weight": int(layer.kind == "conv")}
     if layer.kind in RECURRENT:
         return {"input": 2}
     if layer.kind in (*NORMS, "prelu") and (layer.kind != "batch_norm" or use.input.rank in (2, None)):
@@ -70,6 +82,6 @@ def _complete(segments: Sequence[Segment], features: int) -> list[tuple[int, int
 def _reordered(entry: Entry, axis: int, sizes: Sequence[tuple[int, int]]) -> Entry:
     parts = []
     for part, size in zip(ops.split(entry.tensor, axis, [prod(size) for size in sizes]), sizes):
-        spread = ops.reshape(part, [*part.shape[:axis], *size])
-        parts.append(ops.reshape(ops.transpose(spread, [*range(axis), axis + 1, axis]), part.shape))
+        spread = ops.reshape(part, [prod(part.shape[:axis]), *size, -1])
+        parts.append(ops.reshape(ops.transpose(spread, [0, 2, 1, 3]), part.shape))
     return entry.then(ops.concat(parts, axis), "reorder the flattened map to channels last")

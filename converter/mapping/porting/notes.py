@@ -64,6 +64,10 @@ def _settings(layer: Layer, use: Found | None, layout: Layout) -> Iterator[str]:
             yield "reset_after=False"
     if use and use.input.flattened_channels_last and layer.kind == "linear" and not layout.channels_last:
         yield "move the channels last before flattening the input"
+    if use and use.input.has_mixed_axes and layer.kind in ("linear", *RECURRENT) and layout.channels_last:
+        yield "move the input's channels to where ONNX has them, and flatten in the same order"
+    if layer.kind == "prelu" and layout.name.startswith("flax") and layer.tensors["weight"].tensor.size > 1:
+        yield "a PReLU with a slope for each channel"
     if use and layer.kind in CONVS and layout.channels_last and _reads_unflattened(use):
         yield "reshape the input with its channels first, and only then move them last"
 

@@ -9,13 +9,16 @@ from converter.errors import ConfigError, ConversionError
 from converter.layers import Layer, find_layers
 from converter.layers.flow.values import TRANSPARENT
 from converter.layers.kinds import Found
+from converter.layers.names import BY_ATTENTION
 from converter.mapping.config import Config, LayerSetting
 from converter.mapping.layouts import LAYOUTS
 from converter.mapping.plan import Plan
 from converter.mapping.porting import affine, batch_norms
+from converter.mapping.porting.attention import pack_projections
 from converter.mapping.porting.channel_order import to_channels_last
 from converter.mapping.porting.notes import notes_for
 from converter.mapping.porting.selectors import Selectors
+from converter.mapping.porting.types import fit_types
 from converter.reader import Model
 from converter.tensor import Entry
 
@@ -27,8 +30,9 @@ def port(model: Model, config: Config, problems: list[str]) -> Plan:
 
 class _Port:
     def __init__(self, model: Model, config: Config, problems: list[str]) -> None:
-        self._config = config
+        self._model, self._config = model, config
         self._layout = LAYOUTS[config.layout or ""]
+        self._is_pytorch = config.layout == "pytorch"
         self._network = find_layers(model)
         self._selectors = Selectors(self._network)
         self._problems = problems
@@ -43,6 +47,8 @@ class _Port:
         }
         # For a restored batch norm: that of the ones that the model still has, or else the framework's.
         self._usual_epsilon = epsilons.pop() if len(epsilons) == 1 else self._layout.epsilons["batch_norm"]
+        # Shared weights cannot take on the statistics or the bias of one of their uses.
+        self._shared = {one for use in self._network.uses if use.repeats for one in (use, use.repeats)}
         self._plan = Plan({}, config.layout)
         self._owners: dict[str, str] = {}
 
@@ -51,7 +57,6 @@ class _Port:
         for use in network.uses:
             plan.left_out |= dict.fromkeys(use.layer.sources, "neutral constant")
         self._name_neighbours()
-        repeated = {use.repeats for use in network.uses}
         folded: set[Found] = set()
         for use in network.uses:
             setting = self._settings.get(use, self._blank)
@@ -59,25 +64,36 @@ class _Port:
                 plan.left_out |= dict.fromkeys(use.layer.sources, "dropped by the config")
             elif use not in folded and (use.repeats is None or setting.name is not None):
                 with self._blame(use, setting):
-                    if norm := self._norm_to_fold(use, setting, use in repeated):
+                    if norm := self._norm_to_fold(use, setting):
                         folded.add(norm)
+                    elif use.has_custom_names and setting is self._blank and self._is_pytorch:
+                        self._emit_as_stored(use)
+                        continue
                     for layer in self._adapt(use, setting, norm):
                         self._emit(layer, setting.variant if layer is use.layer else None, setting.where)
-        for name, entry in network.loose.items():
-            setting = self._settings.get(name, self._blank)
-            if setting.drop:
-                plan.left_out[name] = "dropped by the config"
-            elif (key := setting.name or name) not in plan.entries or plan.entries[
-                key
-            ].tensor is not entry.tensor:
-                taken = key in plan.entries and setting.name is None
-                self._add(f"{key}.onnx" if taken else key, entry, name, setting.where)
+        if self._is_pytorch:
+            unnamed = (use.layer for use in network.uses if use not in self._settings and not use.repeats)
+            pack_projections(plan.entries, (layer for layer in unnamed if layer.named_by == BY_ATTENTION))
+        self._add_loose_weights()
         if self._refusals and not self._problems:
             raise ConversionError(*self._refusals)
         self._problems += self._refusals
         plan.left_out |= network.left_out
         plan.notes = notes_for(network, plan.layers, self._layout)
+        fit_types(plan, self._layout)
         return plan
+
+    def _add_loose_weights(self) -> None:
+        entries = self._plan.entries
+        for name, entry in self._network.loose.items():
+            setting = self._settings.get(name, self._blank)
+            key = setting.name or name
+            if setting.drop:
+                self._plan.left_out |= dict.fromkeys(entry.sources, "dropped by the config")
+            elif key not in entries or setting.name:
+                self._add(key, entry, name, setting.where)
+            elif not _is_same(entries[key], entry):
+                self._add(f"{key}.onnx", entry, name, setting.where)
 
     def _name_neighbours(self) -> None:
         """`batchnorm` and `batchnorm_before` name a real batch norm through the layer beside it."""
@@ -98,10 +114,9 @@ class _Port:
                     )
                     self._settings.setdefault(norm, implied)
 
-    def _norm_to_fold(self, use: Found, setting: LayerSetting, is_repeated: bool) -> Found | None:
+    def _norm_to_fold(self, use: Found, setting: LayerSetting) -> Found | None:
         norm = self._norms_after.get(use)
-        # Shared weights cannot take on the statistics of one of their uses.
-        possible = norm is not None and not is_repeated and use.repeats is None
+        possible = norm is not None and self._shared.isdisjoint([use, norm])
         if setting.fold and not possible:
             raise ValueError("there is no batch norm after it that can be folded in")
         by_default = self._config.fold_batchnorm and norm not in self._settings
@@ -122,19 +137,20 @@ class _Port:
             self._config.batchnorm_epsilon if setting.batchnorm_epsilon is None else setting.batchnorm_epsilon
         )
         real_norm, restored = self._norms_after.get(use), None
+        if setting.affine is False or (setting.affine is None and affine.has_invented_affine(use)):
+            affine.remove_affine(layer)
         if norm_to_fold:
             batch_norms.fold(layer, norm_to_fold.layer)
         elif layer.kind == "batch_norm" and epsilon is not None:
             batch_norms.set_epsilon(layer, epsilon)
         elif real_norm and setting.bias is False and "bias" in layer.tensors:
-            batch_norms.move_bias_into(layer, real_norm.layer)
+            if self._shared.isdisjoint([use, real_norm]):
+                batch_norms.move_bias_into(layer, real_norm.layer)
         elif setting.batchnorm and not real_norm:
             if not batch_norms.can_absorb_norm(use) and "activation" not in layer.attributes:
                 raise ValueError("only a conv or a linear layer can have a batch norm folded into it")
             epsilon = self._usual_epsilon if epsilon is None else epsilon
             restored = batch_norms.restore(layer, setting.batchnorm, epsilon, takes_bias=not setting.bias)
-        if setting.affine is False or (setting.affine is None and affine.has_invented_affine(use)):
-            affine.remove_affine(layer)
         if setting.bias is not None:
             affine.set_bias(layer, setting.bias)
         return filter(None, [layer if layer.tensors else None, restored])
@@ -143,6 +159,15 @@ class _Port:
         for parameter, entry in self._layout.parameters(layer, variant).items():
             self._add(self._layout.key(layer, parameter), entry, layer.nodes[0], where)
         self._plan.layers.append(layer)
+
+    def _emit_as_stored(self, use: Found) -> None:
+        """A module with parameter names of its own also has its own idea of their shapes."""
+        for role, name in use.aliases.items():
+            (source,) = use.layer.tensors[role].sources
+            if name not in self._plan.entries:
+                entry = Entry(self._model.tensors[source], (source,))
+                self._add(name, entry, use.layer.nodes[0], self._config.where)
+        self._plan.layers.append(use.layer)
 
     def _add(self, key: str, entry: Entry, owner: str, where: str) -> None:
         if key in self._owners:
@@ -162,6 +187,10 @@ class _Port:
                 self._refusals.append(problem)
             else:
                 self._problems.append(f"{setting.where}: {problem}")
+
+
+def _is_same(written: Entry, loose: Entry) -> bool:
+    return (written.sources, written.steps) == (loose.sources, loose.steps)
 
 
 def _check_expectations(layer: Layer, setting: LayerSetting) -> None:

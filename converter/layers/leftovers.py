@@ -1,0 +1,97 @@
+"""Sorts the constants outside any layer into weights, which keep their names, and the rest."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from converter.layers.exporters import Traces
+from converter.layers.flow import Op, Value
+from converter.layers.flow.values import SHAPE_READERS, TRANSPARENT
+from converter.reader import Model
+from converter.reader.catalog import is_shape_like
+from converter.tensor import Entry, Tensor, ops
+
+if TYPE_CHECKING:
+    from converter.layers.finding import Network
+
+_LARGEST_INSPECTED = 1 << 22
+_MASKED_BELOW = -9999
+
+
+def account(model: Model, network: Network, neutral: set[str], traces: Traces) -> None:
+    held = {source for use in network.uses for source in use.layer.sources}
+    dequantized, factors = network.flow.dequantized, set(network.flow.factors())
+    shared, merged, states = _readings(network, traces)
+    for name, tensor in model.weights.items():
+        reader = network.first_reader.get(name)
+        if name in held and (name not in shared or name in factors or not tensor.shape):
+            continue
+        if name in factors:
+            reason = "used to dequantise"
+        elif not tensor.shape:
+            reason = "rank-0 constant"
+        elif name not in dequantized and _is_setting(name, tensor, reader):
+            reason = "shape constant"
+        elif name in neutral and name not in shared:
+            reason = "neutral constant"
+        elif reader and traces.is_made_up(name) and _is_literal(tensor, name in states):
+            reason = "literal in the model's code"
+        else:
+            network.loose[name] = dequantized.get(name) or Entry(tensor, (name,))
+            continue
+        network.left_out[name] = reason
+    for name, source in merged.items():
+        if source in model.weights and model.weights[source].shape:
+            network.loose.setdefault(name, Entry(model.weights[source], (source,)))
+
+
+def _readings(network: Network, traces: Traces) -> tuple[set[str], dict[str, str], set[str]]:
+    """The constants read outside layers, the names lost to an equal constant, and the initial states."""
+    inside = {op for use in network.uses for op in use.ops}
+    shared, merged, states = set[str](), dict[str, str](), set[str]()
+    for op in network.flow.ops:
+        if op.type in ("LSTM", "GRU", "RNN"):
+            origins = (state.origin(TRANSPARENT | {"Expand", "Slice"}) for state in op.inputs[5:7])
+            states.update(source for state in origins if state.constant for source in state.weight.sources)
+        for value in op.inputs if op.type not in SHAPE_READERS else ():
+            for source in value.constant.sources if value.constant else ():
+                network.first_reader.setdefault(source, op)
+                # A bias that onnxruntime moved into a fused operation is still its layer's alone.
+                if op in inside or op.node.domain:
+                    continue
+                if name := _name_before_merging(op, value, traces):
+                    merged[name] = source
+                    network.first_reader.setdefault(name, op)
+                else:
+                    shared.add(source)
+    return shared, merged, states
+
+
+def _name_before_merging(op: Op, value: Value, traces: Traces) -> str | None:
+    if len(value.weight.sources) != 1:
+        return None
+    if value.is_renamed:
+        return value.alias
+    parameters = traces.parameters(op) if value.alias in traces.state else []
+    return parameters[0] if len(parameters) == 1 and parameters[0] != value.alias else None
+
+
+def _is_setting(name: str, tensor: Tensor, reader: Op | None) -> bool:
+    data = reader.input(0).constant if reader else None
+    is_data = data is not None and name in data.sources
+    if reader and reader.type in ("Resize", "Upsample"):
+        return not is_data
+    # Integers that are looked up by the model's data are its own, however few.
+    return is_shape_like(tensor) and not (is_data and reader and reader.type == "Gather")
+
+
+def _is_literal(tensor: Tensor, is_state: bool) -> bool:
+    """A single number, a recurrent layer's zero state, or an attention mask."""
+    is_square = tensor.ndim > 1 and tensor.shape[-1] == tensor.shape[-2]
+    if tensor.size == 1 or not (is_state or is_square):
+        return tensor.size == 1
+    if tensor.size > _LARGEST_INSPECTED or not tensor.dtype.is_float:
+        return False
+    data = ops.values(tensor)
+    masked = data < _MASKED_BELOW
+    return bool((masked | (data == 0)).all() and (is_state or masked.any()))

@@ -1,0 +1,25 @@
+"""Joins the projections of an nn.MultiheadAttention that its export cut apart."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from converter.layers import Layer
+from converter.tensor import Entry, ops
+
+
+def pack_projections(entries: dict[str, Entry], parts: Iterable[Layer]) -> None:
+    """`parts` are named as in `attention.q_proj_`, and come in the order query, key, value."""
+    modules: dict[str, list[Layer]] = {}
+    for layer in parts:
+        modules.setdefault(layer.name[: layer.name.rfind(".") + 1], []).append(layer)
+    for prefix, layers in modules.items():
+        for role in ("weight", "bias"):
+            keys = [layer.name + role for layer in layers]
+            found = [entries[key] for key in keys if key in entries]
+            forms = {(entry.tensor.shape[1:], entry.tensor.dtype) for entry in found}
+            rows = [entry.tensor.shape[0] for entry in found]
+            # With keys or values of another width, the module keeps its three matrices apart.
+            if len(forms) == 1 and sum(rows) == 3 * rows[0]:
+                packed = ops.concat([entries.pop(key).tensor for key in keys if key in entries], 0)
+                entries[f"{prefix}in_proj_{role}"] = found[0].merged(packed, "join q, k and v", *found[1:])
