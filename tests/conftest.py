@@ -27,6 +27,7 @@ def small_blocks(monkeypatch):
         "tensor.stored.BLOCK_BYTES": 64,
         "tensor.kernels.gather.BLOCK_BYTES": 64,
         "tensor.kernels.gather.RESIDENT_BYTES": 256,
+        "tensor.kernels.gather._KEPT_RESIDENT_BYTES": 384,
         "tensor.kernels.gather._LARGEST_BAND_BYTES": 512,
         "tensor.kernels.gather._TILE": 5,
         "tensor.kernels.gather._TILE_ROWS": 3,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import errno
 import importlib
 import io
 import os
@@ -71,7 +72,7 @@ class _TolerantStream:
             # Python flushes once more as it exits, and would complain.
             with open(os.devnull, "wb") as nowhere:
                 os.dup2(nowhere.fileno(), self._stream.fileno())
-            if not isinstance(error, BrokenPipeError):
+            if error.errno not in (errno.EPIPE, errno.EINVAL):  # The second is how Windows says it.
                 raise
 
     def __getattr__(self, name: str) -> Any:
@@ -95,7 +96,8 @@ def _stoppable() -> Iterator[None]:
     def stop_again(lost: sys.UnraisableHookArgs) -> None:
         # Python drops an exception raised in a finaliser, and h5py runs several for each dataset.
         if not isinstance(lost.exc_value, KeyboardInterrupt):
-            return report(lost)
+            report(lost)
+            return
         from threading import Timer
 
         Timer(0.01, signal.raise_signal, [_signal_behind(lost.exc_value)]).start()

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from converter.pipeline.stream import Progress
 
@@ -21,11 +22,13 @@ def progress_bar(quiet: bool) -> Iterator[Progress | None]:
 
     # tqdm's own lock would load multiprocessing.
     tqdm.set_lock(RLock())
+    # A container's terminal often has no size, and tqdm would draw nothing on it.
+    size: dict[str, Any] = {"dynamic_ncols": True} if _has_size() else {"ncols": 79, "nrows": 24}
     bars: list[tqdm[NoReturn]] = []
 
     def update(done: int, total: int) -> None:
         if not bars:
-            bars.append(tqdm(total=total, unit="B", unit_scale=True, leave=False, dynamic_ncols=True))
+            bars.append(tqdm(total=total, unit="B", unit_scale=True, leave=False, **size))
         bars[0].total = total
         bars[0].update(done - bars[0].n)
 
@@ -34,3 +37,10 @@ def progress_bar(quiet: bool) -> Iterator[Progress | None]:
     finally:
         for bar in bars:
             bar.close()
+
+
+def _has_size() -> bool:
+    try:
+        return all(os.get_terminal_size(sys.stderr.fileno()))
+    except OSError:  # Windows calls its null device a terminal.
+        return False

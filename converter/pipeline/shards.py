@@ -46,7 +46,8 @@ def old_files(output: str, sharded: bool) -> list[str]:
     """What an earlier run to this output left, in either form. Loaders would pick up a stale file."""
     index = output + INDEX_SUFFIX
     found = [path for path in (index, output) if os.path.lexists(path)]
-    if sharded or index in found:
+    retired = [path for path in [_spare(index)] if os.path.lexists(path)]
+    if sharded or index in found or retired:
         parent, name = os.path.split(output)
         stem, suffix = map(re.escape, os.path.splitext(name))
         shard = re.compile(rf"({re.escape(_SPARE_PREFIX)})?{stem}-\d{{5,}}-of-\d{{5,}}{suffix}")
@@ -56,7 +57,7 @@ def old_files(output: str, sharded: bool) -> list[str]:
                 for name in sorted(os.listdir(parent or "."))
                 if shard.fullmatch(name)
             ]
-    return found
+    return found + retired
 
 
 def replace(folder: str, paths: Sequence[str], old: Sequence[str]) -> None:
@@ -68,9 +69,17 @@ def replace(folder: str, paths: Sequence[str], old: Sequence[str]) -> None:
         spares = _step_aside(paths[-1], paths[:-1], folder) if len(paths) > 1 and paths[-1] in old else []
         for path, source in staged.items():
             os.replace(source, path)
-        for path in dict.fromkeys([*old, *spares]):
-            if path not in staged:
-                os.unlink(path)
+        stale = [path for path in dict.fromkeys([*old, *spares]) if path not in staged]
+        if (index := paths[-1] + INDEX_SUFFIX) in stale:
+            # Loaders must lose sight of it first, but after a kill it is the only sign of leftover shards.
+            os.replace(index, retired := _spare(index))
+            stale = [*(path for path in stale if path not in (index, retired)), retired]
+        for path in stale:
+            os.unlink(path)
+
+
+def _spare(path: str) -> str:
+    return os.path.join(os.path.dirname(path), _SPARE_PREFIX + os.path.basename(path))
 
 
 def _step_aside(index: str, needed: Sequence[str], folder: str) -> list[str]:

@@ -35,7 +35,9 @@ class Cast(Tensor):
         def cast_piece(piece: Piece) -> Array:
             return convert(piece_array(piece, self.source.dtype), self.source.dtype, self.dtype, self.name)
 
-        return (partial(cast_piece, piece) for piece in self.source.pieces())
+        growth = max(self.dtype.itemsize // self.source.dtype.itemsize, 1)
+        pieces = self.source.pieces(growth) if isinstance(self.source, View) else self.source.pieces()
+        return (partial(cast_piece, piece) for piece in pieces)
 
 
 def cast(tensor: Tensor, dtype: DType) -> Tensor:

@@ -15,7 +15,7 @@ from converter.tensor.dtypes import DType
 
 RESIDENT_BYTES = 48 << 20
 # Reading one byte can bring this much into memory: the kernel maps whole huge pages.
-_PAGE_RUN_BYTES = 2 << 20
+PAGE_RUN_BYTES = 2 << 20
 
 
 class _Residency:
@@ -84,7 +84,7 @@ class MappedFile:
     def will_read(self, start: int, stop: int) -> None:
         jump = abs(start - self._position)
         self._position = stop
-        self.touch(stop - start + (jump if jump < _PAGE_RUN_BYTES else _PAGE_RUN_BYTES))
+        self.touch(stop - start + (jump if jump < PAGE_RUN_BYTES else PAGE_RUN_BYTES))
 
     @staticmethod
     def touch(nbytes: int) -> None:

@@ -60,7 +60,8 @@ class View(Tensor):
             axes.append(tuple(axis))
         return View(self.base, self.offset, axes)
 
-    def pieces(self) -> Iterable[Piece]:
+    def pieces(self, growth: int = 1) -> Iterable[Piece]:
+        """`growth` is how many times larger a cast will make each piece."""
         if not self.size:
             return ()
         base, factors = self.base, self._factors()
@@ -73,7 +74,7 @@ class View(Tensor):
         from converter.tensor.kernels import gather
 
         if isinstance(base, Stored):
-            return gather.bands(gather.strided(base.untracked(), self.offset, factors))
+            return gather.bands(gather.strided(base.untracked(), self.offset, factors), growth)
 
         def whole() -> Array:
             return gather.contiguous(gather.strided(base.raw(), self.offset, factors))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from functools import cache
 from itertools import accumulate
@@ -38,12 +39,18 @@ class Hdf5Writer(Writer):
         return escaped
 
     def write(self, path: str, contents: Contents) -> None:
-        with h5py.File(path, "w", track_order=True, locking=False) as layout:
-            offsets = _lay_out(layout, contents.tensors)
-            layout.attrs.update(contents.metadata)
-            for group, attributes in contents.group_attributes.items():
-                (layout[group] if group else layout).attrs.update(attributes)
-            size = layout.id.get_filesize()
+        try:
+            with h5py.File(path, "w", track_order=True, locking=False) as layout:
+                offsets = _lay_out(layout, contents.tensors)
+                layout.attrs.update(contents.metadata)
+                for group, attributes in contents.group_attributes.items():
+                    (layout[group] if group else layout).attrs.update(attributes)
+                size = layout.id.get_filesize()
+        except RuntimeError as error:
+            # When a flush fails, as on a full disk, h5py gives the cause only in HDF5's long message.
+            if number := re.search(r"errno = (\d+)", str(error)):
+                raise OSError(int(number[1]), str(error)) from error
+            raise
         with open_output(path, size, "r+b") as file:
             position = 0
             for name, block in contents.stream(offsets):

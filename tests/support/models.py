@@ -110,7 +110,7 @@ def stored_arrays(graph, top=True):
     for node in graph.node:
         for attribute in node.attribute:
             if node.op_type == "Constant":
-                value = helper.get_attribute_value(attribute)
+                value = attribute.t if attribute.HasField("t") else helper.get_attribute_value(attribute)
                 if isinstance(value, onnx.TensorProto):
                     array = numpy_helper.to_array(value)
                 else:

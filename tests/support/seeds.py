@@ -86,5 +86,6 @@ def configs():
     for path in sorted(EXAMPLE_CONFIGS.glob("*.yaml")):
         yield path.read_bytes()
         yield json.dumps(yaml.load(path.read_bytes(), yaml.BaseLoader)).encode()
-    yield b"layout: PyTorch\nexpect: {Conv: 1}\nlayers:\n  Conv#0: &a {name: c, flatten: [2, 2]}\n  x: {<<: *a}\n"
-    yield b"\xef\xbb\xbfdtype: fp16\r\nmax_shard_size: 1.5GiB\r\nbatchnorm_epsilon: 1e-5\r\ndequantize: no\r\n"
+    yield b"layout: PyTorch\nlayers:\n  Conv#0: &a {name: c, flatten: [2, 2]}\n  x: {<<: *a}\n"
+    yield b"expect: {Conv: 1}\nbatchnorm_epsilon: 1e-5\ndequantize: no\n"
+    yield b"\xef\xbb\xbfdtype: fp16\r\nmax_shard_size: 1.5GiB\r\n"

@@ -9,13 +9,14 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from converter.tensor.base import BLOCK_BYTES, Array, Piece
-from converter.tensor.stored import RESIDENT_BYTES, MappedFile
+from converter.tensor.stored import PAGE_RUN_BYTES, RESIDENT_BYTES, MappedFile
 
 _TILE = 512
 _TILE_ROWS = 256
 # Rows a power of two apart all land in one cache set; a little padding spreads them.
 _PADDING_BYTES = 64
-_LARGEST_BAND_BYTES = 24 << 20
+_LARGEST_BAND_BYTES = 16 << 20
+_KEPT_RESIDENT_BYTES = 64 << 20
 _NEAR_STRIDE_BYTES = 128
 _UNTILED_SIZE = 4096
 
@@ -25,19 +26,24 @@ def strided(array: Array, offset: int, factors: Sequence[tuple[int, int]]) -> Ar
     return as_strided(array.ravel()[offset:], shape, [s * array.itemsize for s in strides], writeable=False)
 
 
-def bands(view: Array) -> Iterator[Piece]:
+def bands(view: Array, growth: int = 1) -> Iterator[Piece]:
     """Cut a view of a mapped file into runs of rows that can be copied one by one."""
     row_bytes = view.nbytes // len(view)
-    if row_bytes > _LARGEST_BAND_BYTES:
+    largest = _LARGEST_BAND_BYTES // growth
+    if row_bytes > largest:
         for row in view:
-            yield from bands(row)
+            yield from bands(row, growth)
         return
     rows = max(BLOCK_BYTES // row_bytes, 1)
-    if abs(view.strides[0]) < abs(view.strides[-1]):
+    if abs(view.strides[0]) < abs(view.strides[-1]) and _span(view) > _KEPT_RESIDENT_BYTES:
         # Each band of a transpose passes over the whole source, so few wide ones are best.
-        rows = min(max(rows, _TILE), _LARGEST_BAND_BYTES // row_bytes)
+        rows = largest // row_bytes
+    elif abs(view.strides[0]) < abs(view.strides[-1]):
+        rows = max(rows, min(_TILE, largest // 2 // row_bytes))
     for start in range(0, len(view), rows):
-        yield partial(_copy_band, view[start : start + rows], _span(view) / view.size)
+        band = view[start : start + rows]
+        # Allocated here, because malloc would keep a few spare bands for each worker thread.
+        yield partial(_copy_band, np.empty(band.shape, band.dtype), band, _span(view) / view.size)
 
 
 def contiguous(view: Array) -> Array:
@@ -46,17 +52,19 @@ def contiguous(view: Array) -> Array:
     return out
 
 
-def _copy_band(view: Array, file_bytes_per_element: float) -> Array:
-    out = np.empty(view.shape, view.dtype)
-    if _span(view) <= 1.5 * RESIDENT_BYTES:
+def _copy_band(out: Array, view: Array, file_bytes_per_element: float) -> Array:
+    if _span(view) <= _KEPT_RESIDENT_BYTES:
         # Neighbouring bands read the same pages, so each counts only its share.
         MappedFile.touch(int(view.size * file_bytes_per_element))
         _copy(out, view)
         return out
     widest = int(np.argmax([abs(stride) * (length - 1) for length, stride in zip(view.shape, view.strides)]))
-    step = max(RESIDENT_BYTES // 3 // abs(view.strides[widest]), 1)
+    # However little of a row is read, it can bring in a whole run of pages.
+    row = view[next(_cuts(view, widest, 1))]
+    row_bytes = min(abs(view.strides[widest]), _span(row) + PAGE_RUN_BYTES)
+    step = max(RESIDENT_BYTES // 3 // row_bytes, 1)
     for part in _cuts(view, widest, step):
-        MappedFile.touch(_span(view[part]))
+        MappedFile.touch(row_bytes * out[part].shape[widest])
         _copy(out[part], view[part])
     return out
 
