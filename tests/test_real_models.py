@@ -1,6 +1,7 @@
 """Third-party models under every layout. Those from the Hub are skipped if it is out of reach."""
 
 import functools
+import itertools
 import re
 
 import numpy as np
@@ -59,6 +60,24 @@ def test_minilm_is_its_original_checkpoint(optimised, tmp_path):
     assert len(found) == 101
     assert found.keys() == expected.keys()
     assert all(np.array_equal(found[name], expected[name]) for name in expected)
+
+
+@pytest.mark.parametrize("quantised", [False, True])
+def test_minilm_with_fused_attention_and_norms(quantised, tmp_path):
+    from onnxruntime.quantization import quantize_dynamic
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    path, expected = str(tmp_path / "fused.onnx"), true_minilm()
+    optimize_model(download("minilm"), "bert", 12, 384, opt_level=0).save_model_to_file(path)
+    if quantised:
+        quantize_dynamic(path, path, extra_options={"DefaultTensorType": 1})
+    for level, role in itertools.product(range(6), ("weight", "bias")):
+        names = [f"encoder.layer.{level}.attention.self.{part}.{role}" for part in ("query", "key", "value")]
+        expected[f"Attention_{level}_qkv.{role}"] = np.concatenate([expected.pop(name) for name in names])
+    found = arrays(plan(path))
+    assert found.keys() == expected.keys()
+    for name in expected:
+        assert_close(found[name], expected[name], 0.01 * quantised)
 
 
 def test_quantised_minilm_has_the_same_names():

@@ -28,13 +28,15 @@ def account(model: Model, network: Network, neutral: set[str], traces: Traces) -
             continue
         if name in factors:
             reason = "used to dequantise"
-        elif not tensor.shape:
+        elif not tensor.shape and not (
+            reader and tensor.dtype.is_float and traces.is_parameter(name, reader)
+        ):
             reason = "rank-0 constant"
         elif name not in dequantized and _is_setting(name, tensor, reader):
             reason = "shape constant"
         elif name in neutral and name not in shared:
             reason = "neutral constant"
-        elif reader and traces.is_made_up(name) and _is_literal(tensor, name in states):
+        elif reader and traces.is_made_up(name) and _is_literal(tensor, name in states, traces, reader):
             reason = "literal in the model's code"
         else:
             network.loose[name] = dequantized.get(name) or Entry(tensor, (name,))
@@ -85,11 +87,13 @@ def _is_setting(name: str, tensor: Tensor, reader: Op | None) -> bool:
     return is_shape_like(tensor) and not (is_data and reader and reader.type == "Gather")
 
 
-def _is_literal(tensor: Tensor, is_state: bool) -> bool:
+def _is_literal(tensor: Tensor, is_state: bool, traces: Traces, reader: Op) -> bool:
     """A single number, a recurrent layer's zero state, or an attention mask."""
-    is_square = tensor.ndim > 1 and tensor.shape[-1] == tensor.shape[-2]
-    if tensor.size == 1 or not (is_state or is_square):
-        return tensor.size == 1
+    if tensor.size == 1 and not is_state:
+        # torch.export also renames a parameter that it has reshaped.
+        return not traces.state or (tensor.name.startswith("val_") and not traces.parameters(reader))
+    if not is_state and tensor.shape[-2:-1] != tensor.shape[-1:]:
+        return False
     if tensor.size > _LARGEST_INSPECTED or not tensor.dtype.is_float:
         return False
     data = ops.values(tensor)

@@ -14,32 +14,51 @@ _STOCK_NAME = re.compile(r"(?:^|\.|(?:in|q|k|v)_proj_)(?:weight|bias)$")
 
 
 def restore_parameters(use: Found, traces: Traces) -> None:
-    layer, main = use.layer, use.ops[0]
-    tensors = layer.tensors
-    if layer.kind in NORMS:
-        added = [
-            role
-            for role, value in NEUTRAL.items()
-            if role in tensors and _is_added(use, role, traces) and is_filled_with(tensors[role], value)
-        ]
-        use.has_invented_affine = added == [role for role in NEUTRAL if role in tensors]
-        if added == ["bias"] and layer.kind == "layer_norm":
-            use.neutral += tensors.pop("bias").sources
-            del use.aliases["bias"]
-    elif layer.kind in (*CONVS, "linear") and "bias" not in tensors:
-        # torch.export's optimiser removes a bias that is all zeros.
-        had_bias = any(
-            name in (f"{layer.name}.bias", f"{layer.name}bias") for name in traces.parameters(main)
+    _unmerge_aliases(use, traces)
+    if use.layer.kind in NORMS:
+        _remove_added_affine(use, traces)
+    elif use.layer.kind in (*CONVS, "linear") and "bias" not in use.layer.tensors:
+        _restore_zero_bias(use, traces)
+    use.is_custom_module = _is_custom_module(use, traces)
+
+
+def _unmerge_aliases(use: Found, traces: Traces) -> None:
+    """A parameter may have been merged into another module's equal one, and bear its name."""
+    called_with = dict.fromkeys(name for op in use.ops for name in traces.parameters(op))
+    foreign = [role for role, name in use.aliases.items() if name not in called_with]
+    own = [name for name in called_with if name not in use.aliases.values()]
+    if len(own) == len(foreign) and traces.state.issuperset(use.aliases.values()):
+        use.aliases.update(
+            zip(foreign, sorted(own, key=lambda name: name.endswith("bias") and len(own) == 2))
         )
-        if had_bias and traces.call(main) not in map(traces.call, use.output.readers()):
-            tensors["bias"] = filled(tensors["weight"], 0, [layer.output_channels])
-    names = use.aliases.values()
-    use.has_custom_names = (
-        layer.kind not in (*RECURRENT, "batch_norm")
-        and all(len(entry.sources) == 1 for entry in tensors.values())
-        and all(traces.is_parameter(name, main) for name in names)
-        and not all(map(_STOCK_NAME.search, names))
-    )
+
+
+def _remove_added_affine(use: Found, traces: Traces) -> None:
+    tensors = use.layer.tensors
+    roles = [role for role in NEUTRAL if role in tensors]
+    added = [r for r in roles if _is_added(use, r, traces) and is_filled_with(tensors[r], NEUTRAL[r])]
+    use.has_invented_affine = added == roles
+    if added == ["bias"] != roles and use.layer.kind == "layer_norm":
+        use.neutral += tensors.pop("bias").sources
+        del use.aliases["bias"]
+
+
+def _restore_zero_bias(use: Found, traces: Traces) -> None:
+    """torch.export's optimiser removes a bias that is all zeros."""
+    layer, main = use.layer, use.ops[0]
+    had_bias = not {f"{layer.name}.bias", f"{layer.name}bias"}.isdisjoint(traces.parameters(main))
+    if had_bias and traces.call(main) not in map(traces.call, use.output.readers()):
+        layer.tensors["bias"] = filled(layer.tensors["weight"], 0, [layer.output_channels])
+
+
+def _is_custom_module(use: Found, traces: Traces) -> bool:
+    layer, names = use.layer, use.aliases.values()
+    if layer.kind in (*RECURRENT, "batch_norm") or any(len(e.sources) != 1 for e in layer.tensors.values()):
+        return False
+    # GPT-2's Conv1D is a linear layer whose weight is [in, out].
+    is_transposed = layer.kind == "linear" and layer.tensors["weight"].steps == ("transpose [1, 0]",)
+    is_unusual = is_transposed or not all(map(_STOCK_NAME.search, names))
+    return is_unusual and all(traces.is_parameter(name, use.ops[0]) for name in names)
 
 
 def _is_added(use: Found, role: str, traces: Traces) -> bool:

@@ -68,26 +68,37 @@ class Block(nn.Module):
         self.group = nn.GroupNorm(2, 6)
         self.norm = nn.LayerNorm(5)
         self.linear = nn.Linear(5, 5)
-        self.layer_scale = nn.Parameter(torch.full([5], 0.1))
+        self.layer_scale = nn.Parameter(torch.ones(5))
         nn.init.zeros_(self.conv.bias)
 
     def forward(self, x):
         return x + self.layer_scale * self.linear(self.norm(self.group(self.conv(self.act(self.batch(x))))))
 
 
+class Conv1D(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.ones(5, 5)), nn.Parameter(torch.zeros(5))
+        self.temperature = nn.Parameter(torch.tensor(2.0))
+
+    def forward(self, x):
+        return torch.addmm(self.bias, x.view(-1, 5), self.weight).view(x.shape) * self.temperature
+
+
 class Reused(nn.Module):
-    """One module called twice, one weight in two modules, and parameters outside any module."""
+    """Modules that are called twice, a custom one, and parameters outside any module."""
 
     def __init__(self):
         super().__init__()
         self.conv, self.norm, self.twice = nn.Conv2d(6, 6, 1), nn.LayerNorm(5), nn.Linear(5, 5, bias=False)
+        self.flipped = Conv1D()
         self.projection = nn.Parameter(torch.ones(5, 5))
         self.filters = nn.Parameter(torch.ones(2, 6, 1, 1))
 
     def forward(self, x):
         for _ in range(2):
             x = self.twice(self.norm(self.conv(x)))
-        return nn.functional.conv2d(x @ self.projection, self.filters)
+        return nn.functional.conv2d(self.flipped(x) @ self.projection, self.filters)
 
 
 class Sequences(nn.Module):

@@ -15,7 +15,7 @@ class Found:
 
     `repeats` is the earlier use, if this is the same layer called again. `neutral` names constants that the
     exporter added and that change nothing. `affine_axis` is the axis, from the end, of a norm's weight.
-    `has_custom_names` is set if the PyTorch module did not call its parameters `weight` and `bias`.
+    `is_custom_module` is set if the PyTorch module named or shaped its parameters unlike the stock one.
     """
 
     def __init__(self, kind: str, op: Op, reads: Value, **attributes: Any) -> None:
@@ -28,7 +28,7 @@ class Found:
         self.neutral: list[str] = []
         self.affine_axis: int | None = None
         self.has_invented_affine = False
-        self.has_custom_names = False
+        self.is_custom_module = False
 
     def take(self, role: str, value: Value, shape: Sequence[int] | None = None) -> Found:
         """Give the layer a constant, if it is present. Raises ValueError if it is computed or misshapen."""

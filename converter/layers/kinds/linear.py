@@ -35,7 +35,7 @@ def _product(op: Op) -> Iterator[Found]:
     features, axis = tensors["weight"].tensor.shape[0], -2 if weight_first else -1
     if (bias := op.input(2)).constant:
         size = bias.weight.tensor.size
-        if size > 1 and (size != features or vector_axis(op, bias) != axis):
+        if size != 1 and (size != features or vector_axis(op, bias) != axis):
             yield found  # It differs from row to row, so it is no bias, and keeps its own name.
             return
         entry = _scaled(bias.weight, stated.get("beta", 1.0), "beta")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from converter.layers import Layer
 from converter.layers.entries import filled, is_filled_with
-from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.layers.originals import NEUTRAL
 
@@ -37,11 +36,6 @@ def remove_affine(layer: Layer) -> None:
 def is_neutral(layer: Layer) -> bool:
     entries = [(layer.tensors[role], value) for role, value in NEUTRAL.items() if role in layer.tensors]
     return layer.kind in NORMS and all(is_filled_with(entry, value) for entry, value in entries)
-
-
-def has_invented_affine(use: Found) -> bool:
-    """ONNX's norms must have a scale, so exporters give ones and zeros to a norm that had none."""
-    return use.has_invented_affine
 
 
 def _remove(layer: Layer, role: str) -> None:

@@ -18,7 +18,7 @@ def norms_after(network: Network) -> dict[Found, Found]:
         norm = norms.get(reader[0]) if reader else None
         # A batch norm works on axis 1, and a linear layer on the last.
         on_outputs = use.layer.kind in CONVS or use.output.rank == 2 or use.layer.op_type == "Gemm"
-        if norm and on_outputs and norm.layer.tensors["mean"].tensor.size == output_channels(use.layer):
+        if norm and on_outputs and norm.layer.tensors["mean"].tensor.size == use.layer.output_channels:
             pairs[use] = norm
     return pairs
 
@@ -27,13 +27,9 @@ def can_absorb_norm(use: Found) -> bool:
     return use.layer.kind in (*CONVS, "linear") and not use.layer.attributes.get("activation")
 
 
-def output_channels(layer: Layer) -> int:
-    return layer.output_channels
-
-
 def restore(layer: Layer, name: str, epsilon: float, takes_bias: bool) -> Layer:
     """A batch norm that changes nothing, or only adds the layer's bias in the layer's stead."""
-    weight, shape = layer.tensors["weight"], [output_channels(layer)]
+    weight, shape = layer.tensors["weight"], [layer.output_channels]
     bias = layer.tensors.pop("bias", None) if takes_bias else None
     tensors = {
         "weight": filled(weight, 1, shape),
@@ -86,7 +82,7 @@ def fold(layer: Layer, norm: Layer) -> None:
     # Seen as [groups, inputs, outputs, rest], every kind of weight has its outputs in the same place.
     shape = weight.tensor.shape
     groups, inputs = (layer.attributes["group"], shape[0]) if layer.kind == "conv_transpose" else (1, 1)
-    per_group = output_channels(layer) // groups
+    per_group = layer.output_channels // groups
     grouped = ops.reshape(weight.tensor, [groups, inputs // groups, per_group, -1])
 
     def scaled(data: Array, scale: Array, spread: Array) -> Array:

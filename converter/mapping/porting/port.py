@@ -66,7 +66,7 @@ class _Port:
                 with self._blame(use, setting):
                     if norm := self._norm_to_fold(use, setting):
                         folded.add(norm)
-                    elif use.has_custom_names and setting is self._blank and self._is_pytorch:
+                    elif use.is_custom_module and setting is self._blank and self._is_pytorch:
                         self._emit_as_stored(use)
                         continue
                     for layer in self._adapt(use, setting, norm):
@@ -137,7 +137,7 @@ class _Port:
             self._config.batchnorm_epsilon if setting.batchnorm_epsilon is None else setting.batchnorm_epsilon
         )
         real_norm, restored = self._norms_after.get(use), None
-        if setting.affine is False or (setting.affine is None and affine.has_invented_affine(use)):
+        if setting.affine is False or (setting.affine is None and use.has_invented_affine):
             affine.remove_affine(layer)
         if norm_to_fold:
             batch_norms.fold(layer, norm_to_fold.layer)
@@ -161,7 +161,7 @@ class _Port:
         self._plan.layers.append(layer)
 
     def _emit_as_stored(self, use: Found) -> None:
-        """A module with parameter names of its own also has its own idea of their shapes."""
+        """Only the file knows the names and shapes that a custom module gives its parameters."""
         for role, name in use.aliases.items():
             (source,) = use.layer.tensors[role].sources
             if name not in self._plan.entries:

@@ -51,8 +51,7 @@ def mlx_layer(nn, op, directions, **more):
     import mlx.core
 
     def one(layer, x):
-        # Without a state, MLX's GRU leaves out the hidden bias at the first step.
-        return layer(x)[0] if op == "LSTM" else layer(x, mlx.core.zeros((2, HIDDEN)))
+        return layer(x)[0] if op == "LSTM" else layer(x)
 
     def both(pair, x):
         return mlx.core.concatenate([one(pair.forward, x), one(pair.backward, x[:, ::-1])[:, ::-1]], -1)
