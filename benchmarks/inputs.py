@@ -1,0 +1,57 @@
+"""The inputs by name. Each is made once for each scale, and kept in the work folder."""
+
+import math
+import shutil
+import zlib
+from pathlib import Path
+
+from benchmarks import graphs
+
+
+def arcface_width(scale):
+    return max(4, round(64 * math.sqrt(scale)))
+
+
+def recipes(scale):
+    def count(full):
+        return max(2, round(full * scale))
+
+    def side(full):
+        return 32 * max(1, round(full * math.sqrt(scale) / 32))
+
+    mix = [
+        (count(150), (0.1e6, 3e6), (30, 150)),
+        (count(40), (3e6, 25e6), (20, 100)),
+        (count(10), (25e6, 100e6), (50, 150)),
+    ]
+    return {
+        "arcface": (graphs.arcface, arcface_width(scale)),
+        "small": (graphs.arcface, 4),
+        "100MB": (graphs.matrices, 2, side(1024)),
+        "250MB": (graphs.matrices, 5, side(1024)),
+        "1GB": (graphs.matrices, 20, side(1024)),
+        "3GB": (graphs.matrices, 60, side(1024), "external"),
+        "matrix": (graphs.one_matrix, side(16000)),
+        "float_data": (graphs.matrices, 2, side(1024), "float_data"),
+        "int32_data": (graphs.matrices, 2, side(1024), "int32_data"),
+        "int8": (graphs.matrices, 5, side(1024), "int8"),
+        "int4": (graphs.four_bits, 15, side(2048)),
+        "convs": (graphs.convs, 26, side(512)),
+        **{f"tiny-{n}": (graphs.tiny, count(n)) for n in (1000, 5000, 10000, 50000)},
+        **{f"named-{n}": (graphs.linears, count(n), True) for n in (1000, 10000)},
+        **{f"unnamed-{n}": (graphs.linears, count(n), False) for n in (1000, 10000)},
+        "zoo": (graphs.zoo, [(n, [size * min(scale, 1) for size in sizes], d) for n, sizes, d in mix]),
+    }
+
+
+def prepare(name, scale, work):
+    """The input's folder. A change to its recipe or to the generators makes it anew."""
+    make, *arguments = recipes(scale)[name]
+    folder = work / "inputs" / f"{name}-x{scale:g}"
+    record, recipe = folder / "recipe.txt", f"{arguments} {zlib.crc32(Path(graphs.__file__).read_bytes())}"
+    if not record.exists() or record.read_text() != recipe:
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        make(folder, *arguments)
+        record.write_text(recipe)
+    return folder

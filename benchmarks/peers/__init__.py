@@ -1,0 +1,1 @@
+"""What one would write without weightport. Nothing here imports it."""
