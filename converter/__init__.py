@@ -20,7 +20,6 @@ from converter.errors import (
 from converter.version import __version__
 
 if TYPE_CHECKING:
-    from converter.api.batch import Batch, batch
     from converter.api.convert import Conversion, convert
     from converter.api.diff import Diff, TensorDiff, diff
     from converter.api.inspect import Inspection, inspect
@@ -28,13 +27,16 @@ if TYPE_CHECKING:
     from converter.api.load_into import load_into
     from converter.api.match import match
     from converter.api.verify import Verification, verify
+    from converter.batches.api import Batch, batch
+    from converter.batches.job import JobResult
     from converter.mapping.matching import Match
     from converter.reader import Graph, Model, Node, ValueInfo
     from converter.tensor import DType, Tensor
     from converter.writers import Contents, Writer
 
 _HOMES = {
-    "api.batch": ("Batch", "batch"),
+    "batches.api": ("Batch", "batch"),
+    "batches.job": ("JobResult",),
     "api.convert": ("Conversion", "convert"),
     "api.diff": ("Diff", "TensorDiff", "diff"),
     "api.inspect": ("Inspection", "inspect"),
@@ -58,6 +60,7 @@ __all__ = [
     "Diff",
     "Graph",
     "Inspection",
+    "JobResult",
     "Match",
     "MatchError",
     "MissingExtraError",

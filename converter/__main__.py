@@ -1,5 +1,5 @@
 import sys
 
-from converter.cli import main
+from converter.cli import script
 
-sys.exit(main())
+sys.exit(script())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from converter.api.load import load
@@ -16,7 +17,7 @@ from converter.mapping.planner import make_plan
 from converter.pipeline.fitting import fit
 from converter.pipeline.provenance import metadata_for
 from converter.pipeline.run import Output
-from converter.pipeline.staging import check_replaceable, write_text
+from converter.pipeline.staging import text_staged
 from converter.pipeline.stream import Progress
 from converter.reader import Model, ModelSource
 from converter.writers import Writer, find_writer, writer_for_path
@@ -129,21 +130,28 @@ def convert(
         try:
             plan = make_plan(loaded, settings) if like is None else _plan_like(loaded, like, settings, inputs)
             if writer:
-                _suit_loader(plan, writer, path or "")
-                fit(plan, writer)
-            files = Output(plan, path, settings.max_shard_size, inputs, force) if path else None
+                fit(plan, writer, path or "")
+            # A dry run does not mind an existing output, but it does mind an input in its place.
+            files = Output(plan, path, settings.max_shard_size, inputs, force or dry_run) if path else None
             result = Conversion(loaded, plan, files.paths if files else [], inputs, dry_run, 0.0)
-            if report is not None:
-                check_replaceable([os.fspath(report)], inputs, force)
-                if os.path.abspath(report) in map(os.path.abspath, result.files):
-                    raise OutputError(f"{os.fspath(report)}: the report and the output need different names")
-            if files and writer and not dry_run:
-                files.write(writer, metadata_for(loaded, plan), progress)
+            with _report(result, report, force):
+                if files and dry_run:
+                    files.check()
+                elif files and writer:
+                    files.write(writer, metadata_for(loaded, plan), progress)
         except ConversionError as error:
             raise ConversionError(*(f"{loaded.label}: {problem}" for problem in error.problems)) from error
-        if report is not None:
-            write_text(os.fspath(report), json.dumps(result.to_dict(), indent=2) + "\n", inputs, force)
     return result._replace(seconds=time.perf_counter() - started)
+
+
+def _report(
+    result: Conversion, path: str | os.PathLike[str] | None, force: bool
+) -> AbstractContextManager[None]:
+    if path is None:
+        return nullcontext()
+    if os.path.realpath(path) in map(os.path.realpath, result.files):
+        raise OutputError(f"{os.fspath(path)}: the report and the output need different names")
+    return text_staged(os.fspath(path), json.dumps(result.to_dict(), indent=2) + "\n", result.inputs, force)
 
 
 def _choose_writer(path: str | None, config: Config, dry_run: bool) -> Writer | None:
@@ -166,15 +174,3 @@ def _plan_like(model: Model, like: str | os.PathLike[str], config: Config, input
     template = open_checkpoint(like)
     inputs += template.files
     return plan_for_target(model, describe_template(template), config)
-
-
-def _suit_loader(plan: Plan, writer: Writer, path: str) -> None:
-    if plan.layout and ".h5" in writer.suffixes:
-        from converter.mapping.layouts import LAYOUTS
-
-        plan.group_attributes = LAYOUTS[plan.layout].group_attributes(plan.entries)
-        if plan.group_attributes and path.lower().endswith(".weights.h5"):
-            raise OutputError(
-                f"{path}: a .weights.h5 file goes by the structure of your Keras model, so it needs "
-                "--like TEMPLATE; or name the file .h5, and load it with by_name=True"
-            )

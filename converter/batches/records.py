@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 
 from converter import hub
 from converter.errors import OutputError
-from converter.pipeline.shards import _SPARE_PREFIX, INDEX_SUFFIX
+from converter.pipeline.shards import INDEX_SUFFIX, SPARE_PREFIX
 from converter.pipeline.staging import signals_deferred
 
 FOLDER = ".weightport"
@@ -41,7 +41,7 @@ class Record(NamedTuple):
     def existing(self, output: str) -> list[str]:
         """The files that are there now, under the names that this output has or had."""
         paths = [output + INDEX_SUFFIX, output, *beside(output, list(self.files | self.replaced))]
-        spares = beside(output, [_SPARE_PREFIX + name for name in self.replaced])
+        spares = beside(output, [SPARE_PREFIX + name for name in self.replaced])
         return list(dict.fromkeys([*filter(os.path.lexists, paths), *filter(self.owns, spares)]))
 
     def is_intact(self, output: str) -> bool:
@@ -52,12 +52,12 @@ class Record(NamedTuple):
         if (found := stamp(path)) and found in (self.files.get(name), self.replaced.get(name)):
             return True
         # A run killed while it replaced shards leaves spares, and the old index pointed at them.
-        if found and found == self.replaced.get(name.removeprefix(_SPARE_PREFIX)):
+        if found and found == self.replaced.get(name.removeprefix(SPARE_PREFIX)):
             return True
         if name.endswith(INDEX_SUFFIX) and name in self.replaced:
             with suppress(OSError, ValueError, LookupError, TypeError, AttributeError), open(path, "rb") as f:
                 shards = {*json.load(f)["weight_map"].values()}
-                return any(_SPARE_PREFIX + old in shards for old in self.replaced)
+                return any(SPARE_PREFIX + old in shards for old in self.replaced)
         return False
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import errno
+import gc
 import importlib
 import io
 import os
@@ -29,6 +30,18 @@ _COMMANDS = {
 _EXAMPLE = "example:\n  weightport convert model.onnx --layout pytorch -o model.safetensors"
 _MOST_PROBLEMS = 40
 _FORMATTER = partial(argparse.RawDescriptionHelpFormatter, width=80, max_help_position=28)
+
+
+def script() -> int:
+    """The installed command. Unlike `main`, it has the process to itself, and need not tidy up."""
+    if sys.argv[1:2] != ["verify"]:
+        # Nothing else multiplies matrices, and starting OpenBLAS's threads slows numpy's import.
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if sys.argv[1:2] not in (["verify"], ["batch"]):
+        gc.disable()
+    status = main()
+    gc.freeze()
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 
-from converter.api.batch import Batch, JobResult, batch
+from converter.batches.api import Batch, JobResult, batch
 from converter.cli.options import add_conversion_flags, conversion_options, typed
 from converter.cli.progress import progress_bar
 from converter.mapping.config import spelling

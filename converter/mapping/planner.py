@@ -8,6 +8,7 @@ from converter.mapping.plan import Plan
 from converter.mapping.rules import apply_rules
 from converter.reader import Model
 from converter.tensor import DType, Entry, ops
+from converter.text import listed
 
 
 def make_plan(model: Model, config: Config) -> Plan:
@@ -25,6 +26,10 @@ def make_plan(model: Model, config: Config) -> Plan:
         raise ConfigError(*problems)
     if config.dtype:
         _cast_floats(plan, config.dtype)
+    if unknown := list(dict.fromkeys(f"{node.domain}.{node.op_type}" for node in model.undefined_calls())):
+        plan.notes.append(
+            f"The file does not define {listed(unknown, 3)}: custom operators, or it is cut short"
+        )
     return plan
 
 

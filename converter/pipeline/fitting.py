@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from converter.errors import ConversionError
+from converter.errors import ConversionError, OutputError
 from converter.mapping.plan import Plan
 from converter.tensor import DTYPES, ops
 from converter.text import Namer
 from converter.writers import Writer
 
 
-def fit(plan: Plan, writer: Writer) -> None:
+def fit(plan: Plan, writer: Writer, path: str) -> None:
+    if plan.layout and ".h5" in writer.suffixes:
+        _describe_groups(plan, plan.layout, path)
     _widen(plan, writer)
     escaped = writer.escape(plan.entries.keys())
     if not escaped:
@@ -30,6 +32,17 @@ def fit(plan: Plan, writer: Writer) -> None:
         for safe in entries
         if (dtype := plan.original_dtypes.get(plan.original_names.get(safe, safe)))
     }
+
+
+def _describe_groups(plan: Plan, layout: str, path: str) -> None:
+    from converter.mapping.layouts import LAYOUTS
+
+    plan.group_attributes = LAYOUTS[layout].group_attributes(plan.entries)
+    if plan.group_attributes and path.lower().endswith(".weights.h5"):
+        raise OutputError(
+            f"{path}: a .weights.h5 file goes by the structure of your Keras model, so it needs "
+            "--like TEMPLATE; or name the file .h5, and load it with by_name=True"
+        )
 
 
 def _widen(plan: Plan, writer: Writer) -> None:

@@ -15,7 +15,7 @@ from converter.writers import Writer
 
 
 class Output:
-    """The files that a plan becomes. Making one checks that they may be written."""
+    """The files that a plan becomes."""
 
     def __init__(
         self, plan: Plan, path: str, max_shard_size: int | None, inputs: Sequence[str], force: bool

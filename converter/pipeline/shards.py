@@ -13,7 +13,7 @@ from converter.tensor import Tensor
 
 INDEX_SUFFIX = ".index.json"
 # Files with this prefix get deleted, so it must be one that nobody would choose.
-_SPARE_PREFIX = ".weightport-old-"
+SPARE_PREFIX = ".weightport-old-"
 
 
 def divide(
@@ -50,7 +50,7 @@ def old_files(output: str, sharded: bool) -> list[str]:
     if sharded or index in found or retired:
         parent, name = os.path.split(output)
         stem, suffix = map(re.escape, os.path.splitext(name))
-        shard = re.compile(rf"({re.escape(_SPARE_PREFIX)})?{stem}-\d{{5,}}-of-\d{{5,}}{suffix}")
+        shard = re.compile(rf"({re.escape(SPARE_PREFIX)})?{stem}-\d{{5,}}-of-\d{{5,}}{suffix}")
         with suppress(FileNotFoundError):
             found += [
                 os.path.join(parent, name)
@@ -79,7 +79,7 @@ def replace(folder: str, paths: Sequence[str], old: Sequence[str]) -> None:
 
 
 def _spare(path: str) -> str:
-    return os.path.join(os.path.dirname(path), _SPARE_PREFIX + os.path.basename(path))
+    return os.path.join(os.path.dirname(path), SPARE_PREFIX + os.path.basename(path))
 
 
 def _step_aside(index: str, needed: Sequence[str], folder: str) -> list[str]:
@@ -95,14 +95,14 @@ def _step_aside(index: str, needed: Sequence[str], folder: str) -> list[str]:
         os.unlink(index)  # It describes no output, so there is none to keep whole.
         return []
     table["weight_map"] = {
-        tensor: _SPARE_PREFIX + name if name in busy else name for tensor, name in table["weight_map"].items()
+        tensor: SPARE_PREFIX + name if name in busy else name for tensor, name in table["weight_map"].items()
     }
     # Whatever needs room is made in the staging folder, so that a full disk leaves nothing behind.
     bridge = os.path.join(folder, "bridge")
     with open(bridge, "w", encoding="utf-8") as file:
         json.dump(table, file)
     prepare_to_replace(bridge, index)
-    spares = {_SPARE_PREFIX + name: os.path.join(parent, name) for name in sorted(busy)}
+    spares = {SPARE_PREFIX + name: os.path.join(parent, name) for name in sorted(busy)}
     for spare, shard in spares.items():
         _duplicate(shard, os.path.join(folder, spare))
     for spare in spares:
@@ -115,6 +115,6 @@ def _duplicate(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:  # Not every file system has hard links.
-        from shutil import copyfile
+        from shutil import copy2
 
-        copyfile(source, target)
+        copy2(source, target)

@@ -66,13 +66,21 @@ def prepare_to_replace(staged: str, old: str) -> None:
         os.chmod(staged, narrowed)
 
 
-def write_text(path: str, text: str, inputs: Iterable[str] = (), force: bool = False) -> None:
+@contextmanager
+def text_staged(path: str, text: str, inputs: Iterable[str] = (), force: bool = False) -> Iterator[None]:
+    """Write a text file that appears only if the block succeeds."""
     with staging_folder(path) as folder:
         check_replaceable([path], inputs, force)
         staged = os.path.join(folder, "text")
         with open(staged, "w", encoding="utf-8", newline="\n") as file:
             file.write(text)
+        yield
         publish(staged, path)
+
+
+def write_text(path: str, text: str, inputs: Iterable[str] = (), force: bool = False) -> None:
+    with text_staged(path, text, inputs, force):
+        pass
 
 
 @contextmanager

@@ -51,7 +51,7 @@ class FileContents:
         for name in names:
             tensor = tensors[name]
             if not queue and type(tensor) is Stored:
-                for block in tensor.blocks():
+                for block in tensor.pieces():
                     yield name, block
                 continue
             large = tensor.size * tensor.dtype.itemsize > _SMALL_BYTES

@@ -10,34 +10,20 @@ from converter.errors import ModelError
 from converter.reader.catalog import Catalog, constant_tensor
 from converter.reader.graph import AttributeReference, Function, Graph, Node, ValueInfo
 from converter.reader.tensors import ONNX_DTYPES, TensorReader
-from converter.reader.wire import Data, Message, Span, WireError, fields, key, text
+from converter.reader.wire import VARINT, Data, Message, Span, WireError, fields, key, text
 from converter.text import Namer, listed
 
 MAX_DEPTH = 100
 
 _INPUT, _OUTPUT, _NAME, _OP_TYPE, _ATTRIBUTE, _DOMAIN = (key(number) for number in (1, 2, 3, 4, 5, 7))
 _INITIALIZER, _SPARSE_INITIALIZER = key(5), key(15)
+_TENSOR, _IS_TENSOR = key(5), (key(20, VARINT), 4, 0)
 # AttributeProto's type codes, each with the field that holds its value.
-_FIELD_OF_TYPE = {
-    1: 2,
-    2: 3,
-    3: 4,
-    4: 5,
-    5: 6,
-    6: 7,
-    7: 8,
-    8: 9,
-    9: 10,
-    10: 11,
-    11: 22,
-    12: 23,
-    13: 14,
-    14: 15,
-}
+_FIELD_OF_TYPE = dict(enumerate([2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 22, 23, 14, 15], start=1))
 _LIST_FIELDS = {7, 8, 9, 10, 11, 15, 23}
 _TENSOR_FIELDS, _SPARSE_FIELDS, _GRAPH_FIELDS = (5, 10), (22, 23), (6, 11)
 _CONTAINERS = {4: ("sequence", 1), 5: ("map", 2), 9: ("optional", 1)}
-_LONGEST_REMEMBERED_BYTES = 128
+_LONGEST_REMEMBERED_BYTES = 256
 
 
 class Decoder:
@@ -45,8 +31,9 @@ class Decoder:
         self._tensors = tensors
         self._data = tensors.data
         self.catalog = Catalog()
-        # Models repeat a few attributes thousands of times.
-        self._plain_attributes: dict[bytes, tuple[str, Any]] = {}
+        # Models repeat a few attributes thousands of times, and often all of a node that follows its names.
+        self._plain_attributes: dict[bytes | None, tuple[str, Any]] = {}
+        self._plain_tails: dict[bytes | None, tuple[str, str, dict[str, Any]]] = {}
 
     def graph(self, spans: Sequence[Span], depth: int = 0, node_key: int = key(1)) -> Graph:
         if depth > MAX_DEPTH:
@@ -105,31 +92,33 @@ class Decoder:
 
     def _node(self, start: int, stop: int, depth: int) -> Node:
         data = self._data
-        inputs, outputs = [], []
-        name = op_type = domain = ""
+        inputs, outputs, name, rest = _leading_names(data, start, stop)
+        tail = data[rest:stop] if stop - rest <= _LONGEST_REMEMBERED_BYTES else None
+        if same := self._plain_tails.get(tail):
+            return Node(name, same[0], same[1], inputs, outputs, same[2].copy(), (data, start, stop))
+        op_type = domain = ""
         attributes: dict[str, Any] = {}
-        unusual = False
-        for field, first, last in fields(data, start, stop):
-            if field == _INPUT:
-                inputs.append(text(data, first, last))
-            elif field == _OUTPUT:
-                outputs.append(text(data, first, last))
+        is_plain = True
+        for field, first, last in fields(data, rest, stop):
+            if field == _ATTRIBUTE:
+                encoded = data[first:last] if last - first <= _LONGEST_REMEMBERED_BYTES else None
+                if not (known := self._plain_attributes.get(encoded)):
+                    known = self._attribute(first, last, outputs[0] if outputs else name, depth)
+                    is_plain = is_plain and encoded in self._plain_attributes
+                attributes[known[0]] = known[1]
             elif field == _OP_TYPE:
                 op_type = text(data, first, last)
-            elif field == _NAME:
-                name = text(data, first, last)
-            elif field == _ATTRIBUTE:
-                known = last - first <= _LONGEST_REMEMBERED_BYTES and self._plain_attributes.get(
-                    data[first:last]
-                )
-                if not known:
-                    known = self._attribute(first, last, outputs[0] if outputs else name, depth)
-                    unusual = True
-                attributes[known[0]] = known[1]
             elif field == _DOMAIN:
                 domain = text(data, first, last)
+            elif field == _NAME:
+                name, tail = text(data, first, last), None
+            elif field in (_INPUT, _OUTPUT):
+                (inputs if field == _INPUT else outputs).append(text(data, first, last))
+                tail = None
+        if is_plain and tail:
+            self._plain_tails[tail] = op_type, domain, attributes.copy()
         node = Node(name, op_type, domain, inputs, outputs, attributes, (data, start, stop))
-        if unusual:
+        if not is_plain and op_type != "Constant":
             values = (item for value in attributes.values() for item in _as_list(value))
             node.subgraphs = tuple(item for item in values if isinstance(item, Graph))
         return node
@@ -138,6 +127,8 @@ class Decoder:
         data = self._data
         message = Message(data, start, stop)
         name = message.text(1)
+        if len(message.fields) == 3 and message.fields[1][0] == _TENSOR and message.fields[2] == _IS_TENSOR:
+            return name, self._tensors.dense(*message.fields[1][1:], owner)  # As in nearly every Constant.
         if reference := message.text(21):
             return name, AttributeReference(reference)
         # Early exporters state no type, and proto3 writers leave out a value of zero.
@@ -161,6 +152,33 @@ class Decoder:
         if stop - start <= _LONGEST_REMEMBERED_BYTES and number in (2, 3, 4, 7, 8, 9):
             self._plain_attributes[data[start:stop]] = attribute
         return attribute
+
+
+def _leading_names(data: Data, position: int, stop: int) -> tuple[list[str], list[str], str, int]:
+    """A node's inputs, outputs and name, as far as they come first and are short; and where the rest starts.
+
+    This is what `fields` would find, at a third of the cost.
+    """
+    inputs, outputs, name = [], [], ""
+    try:
+        while position < stop:
+            field = data[position]
+            length = data[position + 1]
+            end = position + 2 + length
+            if length > 0x7F or end > stop:
+                break
+            if field == _INPUT:
+                inputs.append(data[position + 2 : end].decode())
+            elif field == _OUTPUT:
+                outputs.append(data[position + 2 : end].decode())
+            elif field == _NAME:
+                name = data[position + 2 : end].decode()
+            else:
+                break
+            position = end
+    except (IndexError, UnicodeDecodeError):
+        pass
+    return inputs, outputs, name, position
 
 
 def _as_list(value: Any) -> Sequence[Any]:

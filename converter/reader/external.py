@@ -28,6 +28,7 @@ class ExternalData:
         homes = [] if folder is None else [folder]
         homes += [os.path.dirname(os.path.realpath(model_path))] if model_path else []
         self._homes = [os.path.join(os.path.realpath(home), "") for home in homes]
+        self._stores = _hub_blob_folders(folder) if folder else ()
         self._mapped: deque[ExternalFile] = deque()
         self.files: dict[str, ExternalFile] = {}
 
@@ -53,7 +54,9 @@ class ExternalData:
         path = None
         if self._folder is not None:
             path = os.path.join(self._folder, location)
-            inside = os.path.join(os.path.realpath(path), "").startswith(tuple(self._homes))
+            climbs = os.pardir in location.replace("\\", "/").split("/")
+            homes = (*self._homes, *(() if climbs else self._stores))
+            inside = os.path.join(os.path.realpath(path), "").startswith(homes)
             if os.path.isabs(location) or not inside:
                 problem = "is absolute or leads outside the model's folder"
                 raise ModelError(f"{where}: the external data path {location!r} {problem}")
@@ -112,6 +115,14 @@ class ExternalFile(MappedFile):
 
     def _error(self, cause: str) -> ModelError:
         return ModelError(f"{self.where}: the external data file {self.path or self.location!r} {cause}")
+
+
+def _hub_blob_folders(folder: str) -> tuple[str, ...]:
+    """Where the links of a Hugging Face snapshot lead: to the repository's blobs, or the whole cache's."""
+    repository, snapshot, _ = os.path.realpath(folder).rpartition(f"{os.sep}snapshots{os.sep}")
+    if not snapshot or not os.path.basename(repository).startswith("models--"):
+        return ()
+    return tuple(os.path.join(home, "blobs", "") for home in (repository, os.path.dirname(repository)))
 
 
 def _byte_count(entries: Mapping[str, str], field: str, where: str) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from math import prod
 
 from converter.errors import ModelError
@@ -18,6 +19,9 @@ ONNX_DTYPES = {code: DTYPES[name] for code, name in enumerate(_TYPE_NAMES.split(
 
 _DIM, _PACKED_DIMS, _TYPE, _SEGMENT = key(1, VARINT), key(1), key(2, VARINT), key(3)
 _NAME, _RAW, _LOCATION = key(8), key(9), key(14, VARINT)
+# The dimensions and the type, and then perhaps the start of a short name; and the start of raw_data.
+_USUAL_HEAD = re.compile(rb"((?:\x08[\x80-\xff]*+.)*+\x10[\x00-\x7f])(?:\x42([\x00-\x7f]))?", re.DOTALL)
+_PAYLOAD_KEY = re.compile(rb"\x4a[\x80-\xff]{0,9}[\x00-\x7f]")
 # Sparse tensors may expand to this, or to a multiple of the file's size if that is more.
 _SPARSE_BYTES, _SPARSE_RATIO = 2 << 30, 1000
 
@@ -32,8 +36,32 @@ class TensorReader:
         self._external = external
         self._sparse_limit = max(_SPARSE_BYTES, _SPARSE_RATIO * len(data))
         self._sparse_bytes = 0
+        self._usual: dict[bytes, tuple[Shape, DType, int, bytes]] = {}
 
     def dense(self, start: int, stop: int, known_as: str = "") -> Tensor:
+        data = self.data
+        if head := _USUAL_HEAD.match(data, start, stop):
+            # Most tensors differ from an earlier one only in their name and their payload.
+            prefix, length = head.groups()
+            end = head.end() + (length[0] if length else 0)
+            if same := self._usual.get(prefix):
+                shape, dtype, nbytes, payload_key = same
+                offset = stop - nbytes
+                if offset > end and data[end : min(offset, end + 16)] == payload_key:
+                    return Stored(shape, dtype, self.file, offset, known_as or text(data, head.end(), end))
+        tensor = self._read(start, stop, known_as)
+        if (
+            head
+            and type(tensor) is Stored
+            and tensor.file is self.file
+            and tensor.offset + tensor.nbytes == stop
+        ):
+            payload_key = data[end : min(tensor.offset, end + 16)]
+            if _PAYLOAD_KEY.fullmatch(payload_key):
+                self._usual[prefix] = tensor.shape, tensor.dtype, tensor.nbytes, payload_key
+        return tensor
+
+    def _read(self, start: int, stop: int, known_as: str) -> Tensor:
         data = self.data
         dims: list[int] = []
         typed = []

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from math import prod
 
 from converter.errors import ModelError
-from converter.tensor.base import BLOCK_BYTES, Array, Piece, Shape, Tensor
+from converter.tensor.base import BLOCK_BYTES, Array, Shape, Tensor
 from converter.tensor.dtypes import DType
 
 RESIDENT_BYTES = 48 << 20
@@ -78,6 +78,9 @@ class MappedFile:
         return cls(map_file(path))
 
     def view(self, start: int, stop: int) -> memoryview:
+        if self._position <= start and stop - self._position < PAGE_RUN_BYTES:
+            # Small tensors in file order are counted together, once they add up.
+            return self.memory[start:stop]
         self.will_read(start, stop)
         return self.memory[start:stop]
 
@@ -108,7 +111,7 @@ class Stored(Tensor):
         self.file = file
         self.offset = offset
 
-    def pieces(self) -> Iterable[Piece]:
+    def pieces(self) -> Iterable[memoryview]:
         start = self.offset
         stop = start + self.size * self.dtype.itemsize
         if stop - start <= BLOCK_BYTES:

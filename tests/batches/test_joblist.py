@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from converter import ConfigError
-from converter.api.batch import batch
+from converter.batches.api import batch
 from tests.batches.samples import assert_holds, save_model, statuses, tree
 
 

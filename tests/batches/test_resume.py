@@ -10,7 +10,7 @@ import onnx
 import pytest
 from safetensors.numpy import save_file
 
-from converter.api.batch import batch
+from converter.batches.api import batch
 from converter.batches.job import Job
 from converter.batches.recipe import Recipe
 from tests.batches.samples import assert_holds, save_model, tree
@@ -128,7 +128,7 @@ def test_a_dry_run_writes_nothing(tmp_path, run):
 DIES_AT_A_STEP = """
 import os, sys
 from concurrent.futures import ThreadPoolExecutor
-from converter.api.batch import batch
+from converter.batches.api import batch
 
 model, out, size, step = sys.argv[1:]
 left = [int(step)]

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from converter import ConfigError, MissingExtraError
-from converter.api.batch import batch
+from converter.batches.api import batch
 from converter.cli import main
 from tests.batches.samples import assert_holds, held_workers, install_gate, save_model, statuses, tree
 
