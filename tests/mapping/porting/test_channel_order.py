@@ -5,7 +5,7 @@ import pytest
 from onnx import helper
 
 from converter.errors import ConfigError, ConversionError
-from tests.layers.graphs import Graph, arrays, assert_close, run
+from tests.layers.graphs import Graph, arrays, assert_close, export, plan, randomised, run
 
 OPEN = ["n", 2, "h", "w"]
 
@@ -160,3 +160,21 @@ def test_the_config_supplies_the_shape():
     assert_close(weight(False), graph.arrays["fc.weight"], 0)
     with pytest.raises(ConfigError, match="reads 60 features"):
         weight([3, 4, 4])
+
+
+@pytest.mark.parametrize("exporter", ["static", "dynamic", "dynamo"])
+def test_a_pytorch_export_with_norms_on_both_sides_of_the_flatten(exporter):
+    torch = pytest.importorskip("torch")
+    nn, x = torch.nn, torch.from_numpy(Graph(2, 2, 5, 6).x)
+    body = nn.Sequential(nn.Conv2d(2, 4, 2), nn.GroupNorm(2, 4), nn.Upsample(scale_factor=2), nn.MaxPool2d(3))
+    module = randomised(nn.Sequential(body, nn.Flatten(), nn.LayerNorm(24), nn.Linear(24, 3)))
+    options = {
+        "static": {"opset_version": 11},
+        "dynamic": {"opset_version": 14, "input_names": ["x"], "dynamic_axes": {"x": [0, 2, 3]}},
+        "dynamo": {"dynamo": True, "dynamic_shapes": [{0: "batch"}]},
+    }
+    w = {
+        k: torch.from_numpy(a) for k, a in arrays(plan(export(module, x, **options[exporter]), "mlx")).items()
+    }
+    y = nn.functional.layer_norm(body(x).movedim(1, -1).flatten(1), [24], w["2.weight"], w["2.bias"])
+    assert_close((y @ w["3.weight"].T + w["3.bias"]).detach(), module(x).detach().numpy())
