@@ -31,8 +31,10 @@ class WithOnnxIr:
 
     def constants(self):
         for node in self.graph:
-            if node.op_type == "Constant" and "value" in node.attributes:
-                yield node.outputs[0].name, node.attributes["value"].value.numpy()
+            # onnx_ir gives no value for the untyped attributes of the oldest files.
+            attribute = node.attributes.get("value") if node.op_type == "Constant" else None
+            if attribute is not None and attribute.value is not None:
+                yield node.outputs[0].name, attribute.value.numpy()
 
     def inputs_of(self, op):
         return [[value.name for value in node.inputs] for node in self.graph if node.op_type == op]
