@@ -26,6 +26,10 @@ def make_plan(model: Model, config: Config) -> Plan:
         raise ConfigError(*problems)
     if config.dtype:
         _cast_floats(plan, config.dtype)
+    if config.layout:
+        from converter.mapping.porting.types import fit_types
+
+        fit_types(plan, config.layout)
     if unknown := list(dict.fromkeys(f"{node.domain}.{node.op_type}" for node in model.undefined_calls())):
         plan.notes.append(
             f"The file does not define {listed(unknown, 3)}: custom operators, or it is cut short"
@@ -52,5 +56,7 @@ def _cast_floats(plan: Plan, dtype: DType) -> None:
     for name, entry in plan.entries.items():
         tensor = entry.tensor
         chosen_by_rule = any(step.startswith("cast ") for step in entry.steps)
-        if tensor.dtype.is_float and tensor.shape and tensor.dtype is not dtype and not chosen_by_rule:
+        # A layout has left the rank-0 constants out, so what remains of that rank is a parameter.
+        is_weight = tensor.dtype.is_float and (tensor.shape or plan.layout)
+        if is_weight and tensor.dtype is not dtype and not chosen_by_rule:
             plan.entries[name] = entry.then(ops.cast(tensor, dtype), f"cast to {dtype}")

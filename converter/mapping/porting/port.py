@@ -18,7 +18,6 @@ from converter.mapping.porting.attention import pack_projections
 from converter.mapping.porting.channel_order import to_channels_last
 from converter.mapping.porting.notes import notes_for
 from converter.mapping.porting.selectors import Selectors
-from converter.mapping.porting.types import fit_types
 from converter.reader import Model
 from converter.tensor import Entry
 
@@ -80,7 +79,6 @@ class _Port:
         self._problems += self._refusals
         plan.left_out |= network.left_out
         plan.notes = notes_for(network, plan.layers, self._layout)
-        fit_types(plan, self._layout)
         return plan
 
     def _add_loose_weights(self) -> None:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from converter.mapping.layouts import Layout
+from converter.mapping.layouts import LAYOUTS
 from converter.mapping.plan import Plan
 from converter.tensor import DTYPES, ops
 from converter.text import counted
 
 
-def fit_types(plan: Plan, layout: Layout) -> None:
+def fit_types(plan: Plan, layout_name: str) -> None:
+    layout = LAYOUTS[layout_name]
     changed: dict[str, int] = {}
     for name, entry in plan.entries.items():
         dtype = entry.tensor.dtype
