@@ -11,6 +11,7 @@ from converter.mapping.layouts.keras import is_native_key
 from converter.mapping.target import Slot, Target
 
 _LINEN_COLLECTION = re.compile(r"^(params|batch_stats)\.")
+_COUNT = re.compile(r"_(\d+)$")
 _KERAS_TRAINING_STATE = ("optimizer/", "metrics/", "_compile_metrics/", "compile_metrics/")
 _KERAS_INNER_NAMES = {"cell": "", "layers": "", "forward_layer": "forward", "backward_layer": "backward"}
 
@@ -26,8 +27,7 @@ def describe_template(template: Checkpoint) -> Target:
     layout = None
     if all(map(is_native_key, tensors)):
         layout = "keras"
-        subclassed = {group for key in tensors for group in _groups_with_attributes(key)}
-        names = {key: _keras_name(key, template.group_attributes, subclassed) for key in tensors}
+        names = {key: _keras_name(key, template.group_attributes) for key in tensors}
     else:
         names = {key: key.replace("/", ".").removesuffix(":0").removesuffix(".value") for key in tensors}
         if all(map(_LINEN_COLLECTION.match, names.values())):
@@ -44,24 +44,34 @@ def _natural_order(slot: Slot) -> list[tuple[int, str]]:
     return [(len(part), part) if part.isdecimal() else (0, part) for part in re.split(r"(\d+)", slot.name)]
 
 
-def _groups_with_attributes(key: str) -> list[str]:
-    """The groups on a path that hold a layer under an attribute's name, and so are subclassed models."""
-    parts = key.split("/")[:-2]
-    return ["/".join(parts[:depth]) for depth, part in enumerate(parts) if part != "layers"]
-
-
-def _keras_name(key: str, attributes: Mapping[str, Mapping[str, str]], subclassed: set[str]) -> str:
-    """Keras files go by attribute, or else by class and count; a name that the user gave says more."""
+def _keras_name(key: str, attributes: Mapping[str, Mapping[str, str]]) -> str:
+    """Keras files go by attribute. The other layers go by class and count, in a group called `layers`."""
     *parts, _, position = key.split("/")
     names = []
     for depth, part in enumerate(parts):
-        name = _KERAS_INNER_NAMES.get(part, part)
         if depth and parts[depth - 1] == "layers":
-            given = attributes.get("/".join([*parts[: depth + 1], "vars"]), {}).get("name", part)
-            if re.sub(r"_\d+$", "", given) != re.sub(r"_\d+$", "", part):
-                name = given
-            elif "/".join(parts[: depth - 1]) in subclassed:
-                # Here the count follows the order of definition, and not of execution.
-                name = re.sub(r"_(\d+)$", r"#\1", part)
-        names.append(name)
+            names.append(_listed_name(parts[: depth - 1], part, attributes))
+        else:
+            names.append(_KERAS_INNER_NAMES.get(part, part))
     return ".".join([*filter(None, names), position])
+
+
+def _listed_name(model: list[str], counted: str, attributes: Mapping[str, Mapping[str, str]]) -> str:
+    """The count in a name such as `dense_2` follows execution only in a Sequential or a Functional model."""
+
+    def name_of(*path: str) -> str:
+        return attributes.get("/".join([*model, *path, "vars"]), {}).get("name", "")
+
+    given = name_of("layers", counted) or counted
+    is_automatic = _uncounted(given) == _uncounted(counted)
+    if "sequential" in map(_uncounted, [name_of(), *model[-1:]]):
+        numbered = counted if _COUNT.search(counted) else f"{counted}_0"
+        return numbered if is_automatic else f"{numbered}.{given}"
+    if not is_automatic:
+        return given
+    is_functional = bool(name_of("layers", "input_layer"))
+    return counted if is_functional else _COUNT.sub(r"#\1", counted)
+
+
+def _uncounted(name: str) -> str:
+    return _COUNT.sub("", name)

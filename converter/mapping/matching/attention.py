@@ -105,6 +105,8 @@ def _selected_rows(use: Found, steps: Sequence[tuple[Op, Value]]) -> range | Non
 
     with suppress(*MALFORMED):
         count = _outputs(use)
+        if use.output.shape is None and steps and steps[0][0].type == "Split":
+            return _split_rows(count, *steps[0])
         shape = _concrete(use.output)
         axis = 1 if use.layer.kind in CONVS else len(shape) - 1
         numbers: Array = np.arange(count, dtype=np.int32).reshape(
@@ -118,6 +120,13 @@ def _selected_rows(use: Found, steps: Sequence[tuple[Op, Value]]) -> range | Non
                 first, last = int(numbers.min()), int(numbers.max())
                 return range(first, last + 1) if numbers.size * count == before * (last + 1 - first) else None
     return None
+
+
+def _split_rows(count: int, split: Op, result: Value) -> range | None:
+    """Where shapes are unknown, a split whose sizes add up to the layer's outputs is a split of those."""
+    sizes = split.input(1).numbers() if split.input(1) else split.attributes["split"]
+    at = split.outputs.index(result)
+    return range(sum(sizes[:at]), sum(sizes[: at + 1])) if sum(sizes) == count else None
 
 
 def _step(op: Op, result: Value, numbers: Array) -> Array:

@@ -25,6 +25,11 @@ def call_order(problem: Problem, calls: Sequence[Call]) -> list[int]:
     for destination in problem.destinations:
         # A module may use its child's weights without calling it, as attention does its projections.
         path = destination.path
+        if destination.slots.keys() == {"bias"} and path in first:
+            # A module's own bias is for a layer inside it, and is added last.
+            inside = (at for other, (at, _) in first.items() if f"{other}.".startswith(f"{path}."))
+            placed.append((max(inside), destination.index))
+            continue
         for owner in (path, path.rpartition(".")[0]):
             if owner in first and (owner == path or _uses_children(owner, problem)):
                 placed.append((first[owner][0], destination.index))

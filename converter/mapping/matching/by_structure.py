@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from converter.layers.layer import NORMS
 from converter.mapping.matching import vocabulary
+from converter.mapping.matching.ancestry import nearest
 from converter.mapping.matching.bits import lowest, mask_of, members
 from converter.mapping.matching.evidence import Evidence
-from converter.mapping.matching.hierarchy import Branch, Hierarchy
-from converter.mapping.matching.problem import Problem, nearest
+from converter.mapping.matching.hierarchy import Branch, Family, Hierarchy
+from converter.mapping.matching.numbering import Numbering, Precedence
+from converter.mapping.matching.problem import Problem
 from converter.mapping.matching.search import Pairing, Solution, best_of, cheapest
 from converter.mapping.matching.sources import Source
 
-_AGAINST_THE_WORDS, _CUT_OFF_NORM, _BESIDE_ITS_NORM, _AGAINST_THE_NUMBERS = 3, 4, -2, 1
+# Costs, on the scale of those in evidence.py.
+_CUT_OFF_NORM = 4
+_AGAINST_THE_WORDS = 3
+_BETWEEN_REPEATED_BLOCKS = 2
+_AGAINST_THE_NUMBERS = 1
+_BESIDE_ITS_NORM = -2
 
 
 class Assumptions(NamedTuple):
@@ -38,10 +45,10 @@ class StructureMatcher:
         self, problem: Problem, evidence: Evidence, certain: Sequence[int], hinted_order: Sequence[int]
     ) -> None:
         """`certain` is what each source is allowed before names count. `hinted_order` is only likely."""
-        self._certain = certain
         self._problem = problem
         self._evidence = evidence
         self._tree = Hierarchy(problem.destinations)
+        self._numbering = Numbering(problem, self._tree.families, certain, evidence.same_name)
         self._orders = _execution_orders(problem.sources)
         self._expected_before = self._tree.expected_before()
         earlier = 0
@@ -52,25 +59,43 @@ class StructureMatcher:
 
     def solve(self, allowed: Sequence[int], assumptions: Assumptions) -> Solution | None:
         """A source that is allowed nowhere, and a destination that none is allowed in, are left out."""
+        solution = self._best(allowed, assumptions)
+        if solution is None:
+            return None
+        if assumptions.numbers_count and (reversible := self._numbering.reversible(solution.chosen)):
+            rival = self._best(allowed, assumptions, downwards=reversible)
+            solution = best_of([solution, rival]) or solution
+        solution.possible.update(self._parallel_swaps(solution.chosen, allowed))
+        return solution
+
+    def _best(
+        self, allowed: Sequence[int], assumptions: Assumptions, downwards: Collection[Family] = ()
+    ) -> Solution | None:
         enclosures = (
             self._tree.enclosures(assumptions.lists_stay_whole) if assumptions.modules_stay_whole else None
         )
-        orders = ([index for index in order if allowed[index]] for order in self._orders)
-        solution = best_of(
-            self._along(order, allowed, enclosures, assumptions.numbers_count) for order in orders
-        )
-        if solution:
-            solution.possible.update(self._parallel_swaps(solution.chosen, allowed))
-        return solution
+        solutions = []
+        for whole_order in self._orders:
+            order = [index for index in whole_order if allowed[index]]
+            precedence = Precedence({}, {})
+            if assumptions.numbers_count:
+                precedence = self._numbering.precedence(order, allowed, downwards)
+            solutions.append(self._along(order, allowed, enclosures, precedence))
+        return best_of(solutions)
 
     def _along(
-        self, order: list[int], allowed: Sequence[int], enclosures: list[list[int]] | None, numbered: bool
+        self,
+        order: list[int],
+        allowed: Sequence[int],
+        enclosures: list[list[int]] | None,
+        precedence: Precedence,
     ) -> Solution | None:
+        """A state is: the free destinations, the last one filled, and whether it needs its folded norm."""
         problem, evidence = self._problem, self._evidence
         everything = 0
         for mask in set(allowed):
             everything |= mask
-        needs, blocks, deviations = self._precedence(order, allowed) if numbered else ({}, {}, 0)
+        needs, blocks, deviations = precedence
 
         def moves(
             step: int, state: tuple[int, int, bool]
@@ -106,42 +131,14 @@ class StructureMatcher:
         return solution and solution._replace(cost=solution.cost + deviations * _AGAINST_THE_NUMBERS)
 
     def _cost_in_place(self, source: Source, index: int, last: int, free: int) -> int:
-        cost = (
-            _AGAINST_THE_WORDS
-            if self._expected_before[index] & free & self._problem.fits[source.index]
-            else 0
-        )
-        return cost + (
-            _BESIDE_ITS_NORM
-            if last >= 0 and self._tags[index] and self._tags[index] == self._tags[last]
-            else 0
-        )
-
-    def _precedence(
-        self, order: list[int], allowed: Sequence[int]
-    ) -> tuple[dict[int, int], dict[int, int], int]:
-        """For each destination, those that its numbers put before it and after it.
-
-        Siblings count upwards, unless their shapes show that they count down, or not at all. Their numbers
-        also mean nothing if the config goes against them, or if every one of them is placed by its name.
-        """
-        by_shape, by_config = (_Reach(order, masks) for masks in (self._problem.fits, self._certain))
-        named = mask_of(index for at, index in self._evidence.same_name.items() if allowed[at] == 1 << index)
-        needs: dict[int, int] = {}
-        blocks: dict[int, int] = {}
-        deviations = 0
-        for family in self._tree.families:
-            chosen = next(filter(by_shape.admits, (family, family[::-1])), [])
-            deviations += chosen is not family
-            if not by_config.admits(chosen) or not any(child.mask & ~named for child in family):
-                continue
-            for table, children in ((needs, chosen), (blocks, chosen[::-1])):
-                passed = 0
-                for child in children:
-                    for index in members(child.mask) if passed else ():
-                        table[index] = table.get(index, 0) | passed
-                    passed |= child.mask
-        return needs, blocks, deviations
+        cost = 0
+        if self._expected_before[index] & free & self._problem.fits[source.index]:
+            cost += _AGAINST_THE_WORDS
+        if last >= 0 and self._tags[index] and self._tags[index] == self._tags[last]:
+            cost += _BESIDE_ITS_NORM
+        if last >= 0 and self._tree.interrupts(index, last, free):
+            cost += _BETWEEN_REPEATED_BLOCKS
+        return cost
 
     def _parallel_swaps(self, chosen: Sequence[Pairing], allowed: Sequence[int]) -> Iterator[Pairing]:
         """The order of two branches that do not depend on each other is an accident, and no evidence."""
@@ -185,33 +182,6 @@ class StructureMatcher:
         if any((sources[at].ancestors | sources[at].descendants) & others for at in ours):
             return False
         return self._tree.contents(modules[0]) == self._tree.contents(modules[1])
-
-
-class _Reach:
-    """How early and how late each destination could be filled, in one order of the sources."""
-
-    def __init__(self, order: Sequence[int], allowed: Sequence[int]) -> None:
-        places = list(enumerate(allowed[at] for at in order))
-        self._first, self._last = map(self._first_seen, (places, places[::-1]))
-
-    @staticmethod
-    def _first_seen(places: Sequence[tuple[int, int]]) -> dict[int, int]:
-        found: dict[int, int] = {}
-        seen = 0
-        for place, mask in places:
-            found |= dict.fromkeys(members(mask & ~seen), place)
-            seen |= mask
-        return found
-
-    def admits(self, modules: Sequence[Branch]) -> bool:
-        """Whether the modules could be filled one after the other."""
-        reached = -1
-        for module in modules:
-            inside = [index for index in members(module.mask) if index in self._first]
-            if any(self._last[index] <= reached for index in inside):
-                return False
-            reached = max([reached, *(self._first[index] for index in inside)])
-        return True
 
 
 def _execution_orders(sources: Sequence[Source]) -> list[list[int]]:

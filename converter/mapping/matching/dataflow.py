@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from converter.layers import Network
 from converter.layers.flow import Op, Value
 from converter.layers.flow.shapes import SAME_SHAPE
-from converter.layers.flow.values import SHAPE_READERS
+from converter.layers.flow.values import SHAPE_READERS, TRANSPARENT
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS
 from converter.mapping.matching.attention import Feed
@@ -38,10 +38,14 @@ class Dataflow:
             ends[use.ops[-1]] = ends.get(use.ops[-1], 0) | 1 << at
         self._before: dict[Op, int] = {}
         self._through: dict[Op | None, int] = {None: 0}
+        self._feeders: dict[Op, int] = {}
+        latest: dict[Op | None, int] = {}
         for op in self._ops:
-            before = 0
+            before = feeders = 0
             for value in op.inputs if op.type not in SHAPE_READERS else ():
                 before |= self._through.get(value.producer, 0)
+                feeders |= latest.get(value.producer, 0)
+            self._feeders[op], latest[op] = feeders, ends.get(op, feeders)
             self._before[op], self._through[op] = before, before | ends.get(op, 0)
         self._matrices = mask_of(
             at for at, use in enumerate(self._uses) if use.layer.kind in (*CONVS, "linear")
@@ -50,13 +54,16 @@ class Dataflow:
     def ancestors(self, op: Op) -> int:
         return self._before[op]
 
+    def feeders(self, use: Found) -> int:
+        """The ancestors whose output reaches a layer without passing through another."""
+        return self._feeders[use.ops[0]]
+
     def roles(self) -> Iterator[tuple[Found, str]]:
         readers: dict[Value, list[Found]] = {}
         for use in self._uses:
             readers.setdefault(use.input, []).append(use)
-            if use.layer.kind in NORMS and any(
-                op.type == "Add" and op not in use.ops for op in use.input.readers()
-            ):
+            bypasses = (op for op in _readers_past_casts(use.input.origin()) if op not in use.ops)
+            if use.layer.kind in NORMS and any(op.type == "Add" for op in bypasses):
                 yield use, "pre-norm"
         yield from ((use, "fork") for uses in readers.values() if len(uses) > 1 for use in uses)
         for op in self._ops:
@@ -90,6 +97,16 @@ class Dataflow:
                 and _is_activated(value) != _is_activated(op.other(value))
             ):
                 yield use, "gate" if _is_activated(value) else "up"
+
+
+def _readers_past_casts(value: Value) -> Iterator[Op]:
+    queue = [value]
+    for value in queue:
+        for op in value.readers():
+            if op.type not in TRANSPARENT:
+                yield op
+            elif op.input(0) is value:
+                queue.append(op.output)
 
 
 def _is_activated(value: Value, depth: int = 6) -> bool:

@@ -34,6 +34,7 @@ class Destination:
     """A layer of the target, or one of its parts. `slots` go by role, or by name in a recurrent layer.
 
     `part` is set for a run of rows in a fused projection, and `level` for a layer of a recurrent stack.
+    `is_transposed` is set for a PyTorch layer that keeps its matrix as [in, out].
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Destination:
             self.roles = self.roles | {"backward"} if reverse else self.roles
         self.reverse = reverse
         self.part: str | None = None
+        self.is_transposed = False
         self.index = 0
 
     @property
@@ -99,10 +101,11 @@ def group_slots(target: Target, layout: Layout) -> tuple[list[Destination], list
     cells |= {
         path for path, _, name in (slot.name.rpartition(".") for slot in target.slots) if name in _CELL_NAMES
     }
+    separable = _separable_halves(target) if by_position else {}
     found: dict[tuple[str, int | None, bool], Destination] = {}
     loose = []
     for slot in sorted(target.slots, key=_position) if by_position else target.slots:
-        path, _, name = slot.name.rpartition(".")
+        path, _, name = separable.get(slot.name, slot.name).rpartition(".")
         level, reverse, recurrent = None, False, True
         if stacked := _STACKED.fullmatch(slot.name):
             path, name, level, reverse = (
@@ -133,6 +136,18 @@ def group_slots(target: Target, layout: Layout) -> tuple[list[Destination], list
         _describe(destination, layout, by_position)
         loose += [destination.counter] if destination.counter and not destination.slots else []
     return [destination for destination in found.values() if destination.slots], loose
+
+
+def _separable_halves(target: Target) -> dict[str, str]:
+    """New names for the slots of Keras's separable convs, each of which is two convs in ONNX."""
+    shapes = {slot.name: slot.shape for slot in target.slots}
+    names: dict[str, str] = {}
+    for path in (name.removesuffix(".1") for name in shapes if name.endswith(".1")):
+        depthwise, pointwise = shapes.get(f"{path}.0", ()), shapes[f"{path}.1"]
+        if len(depthwise) == len(pointwise) > 2 and prod(pointwise[:-1]) == prod(depthwise[-2:]):
+            halves = ("depthwise.0", "pointwise.0", "pointwise.1")
+            names |= {f"{path}.{position}": f"{path}.{half}" for position, half in enumerate(halves)}
+    return names
 
 
 def _position(slot: Slot) -> int:

@@ -60,7 +60,7 @@ def unfuse(
     cut = []
     for destination, shape in shapes.items():
         named = fused_roles(destination.path)
-        sizes = layouts.get(shape, {})
+        sizes = {} if destination.is_transposed else layouts.get(shape, {})
         # Without a telling name, a shape that no other layer of the model has must do.
         if sizes and (set(named) == sizes.keys() or not (named or have[shape])):
             cut += [_rows_of(destination, role, sizes[role], layout) for role in named or sizes]
@@ -91,11 +91,9 @@ def _possible_fusions(feeds: Sequence[Feed]) -> dict[Shape, dict[str, int]]:
 
 def _destination_matrix(destination: Destination, layout: Layout) -> Shape:
     shape = max((shape for _, shape in destination.forms[-1]), key=len)
-    return (
-        ()
-        if len(shape) != 2 or "linear" not in destination.kinds
-        else shape[:: 1 if output_axis(layout) == 0 else -1]
-    )
+    if len(shape) != 2 or "linear" not in destination.kinds:
+        return ()
+    return shape[::-1] if destination.is_transposed or output_axis(layout) else shape
 
 
 def _rows_of(whole: Destination, role: str, rows: int, layout: Layout) -> Destination:

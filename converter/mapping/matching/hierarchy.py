@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from converter.mapping.matching import vocabulary
 from converter.mapping.matching.bits import members
@@ -27,7 +28,7 @@ class Branch:
     def is_list(self) -> bool:
         return all(name.isdecimal() for name in self.children)
 
-    def families(self) -> list[list[Branch]]:
+    def families(self) -> list[Family]:
         """Siblings whose names differ only in their numbers, in ascending order."""
         by_stem: dict[tuple[str, ...], list[tuple[tuple[int, ...], Branch]]] = {}
         for name, child in self.children.items():
@@ -35,10 +36,13 @@ class Branch:
             if numbers:
                 by_stem.setdefault(stem, []).append((numbers, child))
         return [
-            [child for _, child in sorted(family, key=lambda item: item[0])]
+            tuple(child for _, child in sorted(family, key=lambda item: item[0]))
             for family in by_stem.values()
             if len(family) > 1
         ]
+
+
+Family: TypeAlias = tuple[Branch, ...]
 
 
 class Hierarchy:
@@ -56,7 +60,44 @@ class Hierarchy:
             for branch in lineage:
                 branch.mask |= 1 << index
             self.lineage.append(lineage)
-        self.families = [family for branch in self.root.walk() for family in branch.families()]
+        self.families = [
+            family
+            for branch in self.root.walk()
+            for family in branch.families()
+            if branch.is_list or not self._may_be_zipped(family)
+        ]
+        self._numbers = [[bool(vocabulary.numbering(segment)[1]) for segment in path] for path in paths]
+        repeated = {branch for branch in self.root.walk() if self._repeats_a_block(branch)}
+        self._stacks = [
+            [(depth, branch.mask) for depth, branch in enumerate(lineage) if branch in repeated]
+            for lineage in self.lineage
+        ]
+
+    def _are_alike(self, modules: Iterable[Branch]) -> bool:
+        first, *others = modules
+        contents = self.contents(first)
+        return all(self.contents(other) == contents for other in others)
+
+    def _may_be_zipped(self, family: Family) -> bool:
+        """Equal lists such as `convs1` and `convs2` run one after the other, or else item by item."""
+        items = [item for child in family for item in child.children.values()]
+        numbers = set(map(str, range(len(family[0].children))))
+        are_lists = len(numbers) > 1 and all(child.children.keys() == numbers for child in family)
+        return are_lists and self._are_alike(items)
+
+    def _repeats_a_block(self, branch: Branch) -> bool:
+        blocks = branch.children.values()
+        is_stack = branch.is_list and len(blocks) > 1 and all(len(block.children) > 1 for block in blocks)
+        return is_stack and self._are_alike(blocks)
+
+    def interrupts(self, index: int, last: int, free: int) -> bool:
+        """Whether a layer with no number of its own would come between two blocks of a stack."""
+        return any(
+            stack & free
+            and not stack >> index & 1
+            and sum(self._numbers[index]) <= sum(self._numbers[last][:depth])
+            for depth, stack in self._stacks[last]
+        )
 
     def contents(self, branch: Branch) -> Counter[object]:
         return Counter(self._destinations[index].forms[0] for index in members(branch.mask))

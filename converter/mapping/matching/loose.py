@@ -9,7 +9,8 @@ from converter.mapping.matching import vocabulary
 from converter.mapping.matching.problem import Problem
 from converter.mapping.matching.refusals import UNFILLED, UNUSED, listing, tie_message
 from converter.mapping.matching.solver import Pair
-from converter.mapping.matching.writing import LoosePair, layer_line
+from converter.mapping.matching.writing import LoosePair, as_flow, layer_line
+from converter.mapping.patterns import literal_pattern
 from converter.mapping.target import Slot
 from converter.tensor import Shape, Tensor, ops
 
@@ -26,7 +27,7 @@ def pair_loose(
             classes.setdefault(_squeezed(_in_layout(problem, name)[0].shape), ([], []))[0].append(name)
     for slot in problem.loose:
         classes.setdefault(_squeezed(slot.shape), ([], []))[1].append(slot)
-    found, unused, unfilled, tied = [], [], [], []
+    found, homeless, unfilled, tied = [], [], [], []
     for names, slots in classes.values():
         placed = list(_settle(problem, pairs, names, slots, pins))
         found += [LoosePair(name, slot, _in_layout(problem, name)[1], why) for name, slot, why in placed]
@@ -38,13 +39,17 @@ def pair_loose(
                 for name, slot in zip(weights, slots)
             ]
         else:
-            unused += [f"{name} {list(problem.network.loose[name].tensor.shape)}" for name in weights]
+            homeless += weights
             unfilled += [f"{slot.key} {list(slot.shape)}" for slot in slots if not slot.optional]
+    unused = [f"{name} {list(problem.network.loose[name].tensor.shape)}" for name in homeless]
     problems = [
         listing(heading, lines) for heading, lines in ((UNUSED, unused), (UNFILLED, unfilled)) if lines
     ]
-    if unused:
-        problems[0] += "\n    If your model computes one itself, leave it out with a `drop` rule in a config."
+    if unused and unfilled:
+        problems[0] += "\n    If these were computed from the slots below, export without constant folding."
+    elif unused:
+        rule = as_flow({"rules": [{"drop": literal_pattern(homeless[0])}]})[1:-1]
+        problems[0] += f"\n    If your model computes one itself, drop it in a config, as in `{rule}`."
     if tied:
         problems.append(tie_message(tied))
     if problems:
@@ -124,9 +129,12 @@ def _in_layout(problem: Problem, name: str) -> tuple[Tensor, list[int] | None]:
 
 
 def _is_structural(problem: Problem, name: str) -> bool:
-    """Indices, masks, zero states and unnamed single numbers belong to the code, not to the training."""
+    """Indices, masks, angles, zero states and unnamed single numbers belong to the code, not to training."""
     tensor = problem.network.loose[name].tensor
     if not tensor.dtype.is_float or (tensor.size == 1 and ("." not in name or name.startswith("/"))):
+        return True
+    reader = problem.network.first_reader.get(name)
+    if reader and reader.type in ("Cos", "Sin"):
         return True
     data = ops.values(tensor)
     return bool(((data == 0) | (data == 1) | (data <= _MASKED)).all())

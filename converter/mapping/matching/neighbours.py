@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
+from operator import eq
 
 from converter.mapping.matching import vocabulary
+from converter.mapping.matching.ancestry import nearest
 from converter.mapping.matching.destinations import Destination
-from converter.mapping.matching.problem import Problem, nearest
+from converter.mapping.matching.problem import Problem
 from converter.mapping.matching.search import Solution
 
 
@@ -25,7 +27,7 @@ def settled_by_neighbours(problem: Problem, solution: Solution) -> dict[int, int
             for one, other in (ends, ends[::-1]):
                 if len(options.get(other, ())) == 1:
                     neighbours.setdefault(one, []).extend(options[other])
-    found = {}
+    found: dict[int, int] = {}
     for at, choices in options.items():
         if len(choices) > 1 and not problem.sources[at].folded_into:
             favoured = _named_alike(choices, neighbours.get(at, ()))
@@ -36,14 +38,26 @@ def settled_by_neighbours(problem: Problem, solution: Solution) -> dict[int, int
 
 def _named_alike(choices: Sequence[Destination], neighbours: Sequence[Destination]) -> list[Destination]:
     """Only neighbours in the choices' own module count, and only words that tell the choices apart."""
-    levels = zip(*(choice.segments for choice in choices))
-    module = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, levels)]
-    nearby = {
-        word for other in neighbours if other.segments[: len(module)] == module for word in _words(other)
-    }
+    depth = min(_shared_depth(choices[0], choice) for choice in choices)
+    nearby = [other for other in neighbours if _shared_depth(choices[0], other) >= depth]
     uses = Counter(word for choice in choices for word in _words(choice))
-    return [choice for choice in choices if any(uses[word] == 1 for word in _words(choice) & nearby)]
+    return [
+        choice
+        for choice in choices
+        if any(uses[word] == 1 for other in nearby for word in _words_in_common(choice, other))
+    ]
 
 
-def _words(destination: Destination) -> set[str]:
-    return {token for token in vocabulary.tag(destination.path) if not token.isdecimal()}
+def _words_in_common(one: Destination, other: Destination) -> set[str]:
+    """The name of a module that holds both is no evidence: its first and last layers border on others."""
+    depth = _shared_depth(one, other)
+    return _words(one, depth) & _words(other, depth)
+
+
+def _shared_depth(one: Destination, other: Destination) -> int:
+    return len(list(takewhile(bool, map(eq, one.segments, other.segments))))
+
+
+def _words(destination: Destination, depth: int = 0) -> set[str]:
+    tag = vocabulary.tag(".".join(destination.segments[depth:]))
+    return {token for token in tag if not token.isdecimal()}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from functools import cache
 from math import prod
 
@@ -13,13 +13,14 @@ from converter.layers.kinds import Found
 from converter.layers.layer import NORMS, RECURRENT
 from converter.mapping.layouts import Layout
 from converter.mapping.matching import vocabulary
+from converter.mapping.matching.ancestry import link
 from converter.mapping.matching.attention import find_feeds
 from converter.mapping.matching.bits import mask_of, members
 from converter.mapping.matching.dataflow import Dataflow
 from converter.mapping.matching.destinations import Destination, Form, group_slots, is_by_position
 from converter.mapping.matching.fusion import feeds_of_fused, fused_order, unfuse
 from converter.mapping.matching.sources import Forms, Option, Source
-from converter.mapping.matching.stored_matrices import stored_matrices
+from converter.mapping.matching.stored_matrices import mark_stored_matrices
 from converter.mapping.porting import affine, batch_norms
 from converter.mapping.porting.selectors import Selectors
 from converter.mapping.target import Target
@@ -47,6 +48,9 @@ class Problem:
         self.norms_after = batch_norms.norms_after(network)
         self._forms = Forms(layout, is_by_position(target))
         self._is_zero = cache(lambda source: is_filled_with(source.layer.tensors["bias"], 0))
+        self._tables = [
+            layer.tensors["weight"].tensor for layer in network.layers if layer.kind == "embedding"
+        ]
         feeds = find_feeds(network)
         self.fused_orders = {use: fused_order(parts) for use, parts in feeds_of_fused(feeds).items()}
         whole = {use: Source(use, selectors.position[use]) for use in network.uses}
@@ -59,9 +63,8 @@ class Problem:
         for use, norm in self.norms_after.items():
             whole[norm].roles |= whole[use].roles & {"shortcut"}
         destinations, self.loose = group_slots(target, layout)
-        self._as_stored = (
-            stored_matrices(network, destinations, self.loose) if layout.name == "pytorch" else set()
-        )
+        if layout.name == "pytorch":
+            mark_stored_matrices(network, destinations, self.loose)
         sources = [
             piece for use, source in whole.items() if use not in dropped for piece in _directions(source)
         ]
@@ -69,15 +72,17 @@ class Problem:
         self._add_folded_norms()
         for source in self.sources:
             source.options = self._forms.of(source)
+            if "bias" in source.layer.tensors and self._is_tied(source):
+                source.options = source.options | self._forms.bias_alone(source)
         self._set_aside_loose()
         self.fits = self._fitting()
         self._settle_spares()
-        self._link()
+        link(self.sources, network.uses, self.dataflow)
 
     def option(self, source: Source, destination: Destination) -> Option:
         options = [option for form in destination.forms for option in source.options.get(form, ())]
         stated = destination.module.variant if destination.module else None
-        if source.use in self._as_stored:
+        if destination.is_transposed:
             stated = "transposed"
         if source.layer.kind in RECURRENT and self.layout.name == "pytorch":
             stated = "cell" if destination.level is None else None
@@ -135,22 +140,22 @@ class Problem:
         for destination in self.destinations:
             for key in ((form, kind) for form in destination.forms for kind in destination.kinds):
                 by_form[key] = by_form.get(key, 0) | 1 << destination.index
+        transposed = mask_of(d.index for d in self.destinations if d.is_transposed)
         fits = []
         for source in self.sources:
             mask = 0
             for form, options in source.options.items():
-                if any(
-                    self._is_possible(source, option)
-                    for option in options
-                    if by_form.get((form, source.layer.kind))
-                ):
-                    mask |= by_form[form, source.layer.kind]
+                alike = by_form.get((form, source.layer.kind), 0)
+                for option in options:
+                    places = alike & (transposed if option.variant == "transposed" else ~transposed)
+                    if places & ~mask and self._is_possible(source, option):
+                        mask |= places
             fits.append(mask)
         return fits
 
     def _is_possible(self, source: Source, option: Option) -> bool:
         layer = source.layer
-        if (option.variant == "transposed") != (source.use in self._as_stored):
+        if option.variant == "transposed" and source.rows:
             return False
         if option.affine is False:
             return affine.is_neutral(layer)
@@ -159,15 +164,18 @@ class Problem:
     def _settle_spares(self) -> None:
         """A repeated call, a tied copy and a norm that changes nothing need no place of their own."""
         rivals = Counter(fits for fits, source in zip(self.fits, self.sources) if not source.folded_into)
+        first_use: dict[tuple[str, ...], Found] = {}
         kept = []
         for source, fits in zip(self.sources, self.fits):
             crowded = rivals[fits] > fits.bit_count()
-            if crowded and source.use.repeats:
+            # Exporters merge equal norms too, but trained ones are equal only if they are one layer.
+            first = first_use.setdefault(tuple(source.layer.sources), source.use)
+            is_shared_norm = source.layer.kind in set(NORMS) - {"batch_norm"} and first is not source.use
+            if crowded and (source.use.repeats or (is_shared_norm and not affine.is_neutral(source.layer))):
                 continue
             if crowded and not source.optional:
-                source.optional = (
-                    source.layer.kind != "batch_norm" and affine.is_neutral(source.layer)
-                ) or self._is_tied(source)
+                is_neutral = source.layer.kind != "batch_norm" and affine.is_neutral(source.layer)
+                source.optional = is_neutral or ("bias" not in source.layer.tensors and self._is_tied(source))
             if fits or not source.optional:
                 kept.append((source, fits))
         placed = {id(source) for source, _ in kept}
@@ -175,53 +183,24 @@ class Problem:
         self.sources, self.fits = [source for source, _ in kept], [fits for _, fits in kept]
 
     def _is_tied(self, source: Source) -> bool:
-        if source.layer.kind != "linear" or "bias" in source.layer.tensors:
+        """Whether it is a linear layer whose matrix is an embedding's table."""
+        if source.layer.kind != "linear":
             return False
         weight = source.layer.tensors["weight"].tensor
-        tables = (
-            use.layer.tensors["weight"].tensor for use in self.network.uses if use.layer.kind == "embedding"
-        )
         return any(
             table.shape == weight.shape and (ops.values(table) == ops.values(weight)).all()
-            for table in tables
+            for table in self._tables
         )
 
-    def _link(self) -> None:
-        """Turn the ancestry of uses into that of sources."""
-        position = {use: at for at, use in enumerate(self.network.uses)}
-        own = [0] * len(position)
-        for index, source in enumerate(self.sources):
-            source.index = index
-            own[position[source.use]] |= 1 << index
-        of_use = [self.dataflow.ancestors(use.ops[0]) for use in self.network.uses]
-        parents = [list(nearest(mask, of_use)) for mask in of_use]
-        above, below = [0] * len(own), [0] * len(own)
-        for at, direct in enumerate(parents):
-            for parent in direct:
-                above[at] |= above[parent] | own[parent]
-        for at in reversed(range(len(own))):
-            for parent in parents[at]:
-                below[parent] |= below[at] | own[at]
-        for source in self.sources:
-            source.ancestors, source.descendants = above[position[source.use]], below[position[source.use]]
-            if host := source.folded_into:
-                source.ancestors |= 1 << host.index
-                host.descendants |= 1 << source.index
+    def has_a_tables_shape(self, destination: Destination) -> bool:
+        shapes = {slot.shape for slot in destination.slots.values()}
+        return any(table.shape in shapes for table in self._tables)
 
     def with_role(self, role: str) -> int:
         return mask_of(destination.index for destination in self.destinations if role in destination.roles)
 
     def named(self, mask: int) -> list[str]:
         return [self.destinations[index].label for index in members(mask)]
-
-
-def nearest(mask: int, ancestors: Sequence[int]) -> list[int]:
-    """The members of a set that are no ancestors of another member."""
-    found = []
-    while mask:
-        found.append(mask.bit_length() - 1)
-        mask &= ~(ancestors[found[-1]] | 1 << found[-1])
-    return found
 
 
 def _directions(source: Source) -> list[Source]:

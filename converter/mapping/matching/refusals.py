@@ -14,6 +14,7 @@ from converter.text import listed
 
 UNUSED = "the target has no place for these ONNX weights"
 UNFILLED = "nothing in the ONNX model fills these slots of the target"
+_IF_TIED = "\n    If one is tied to an embedding, save the template with that weight under one name only."
 _MOST_LINES = 30
 
 
@@ -51,7 +52,10 @@ def leftovers(problem: Problem, allowed: Sequence[int], sure: Mapping[int, int])
     if unused or (homeless_biases and not unfilled):
         yield listing(UNUSED, unused or homeless_biases)
     if unfilled:
-        yield listing(UNFILLED, unfilled)
+        may_be_tied = not (unused or problem.target.modules) and any(
+            problem.has_a_tables_shape(problem.destinations[index]) for index in members(free)
+        )
+        yield listing(UNFILLED, unfilled) + (_IF_TIED if may_be_tied else "")
     if not (unused or unfilled or homeless_biases):
         yield "the layers fit one by one, but not all together; name some under `layers` in a config"
 

@@ -58,7 +58,9 @@ class _Solver:
             if solution is None:
                 continue
             hinted = settled_by_neighbours(problem, solution) if any(refusals.ties(problem, solution)) else {}
-            solution = (hinted and search(_pinned(allowed, hinted))) or solution
+            # Neighbours only choose among the cheapest answers.
+            if hinted and (narrowed := search(_pinned(allowed, hinted))) and narrowed.cost <= solution.cost:
+                solution = narrowed
             if names and len(names) < len(solution.chosen) // 2:
                 # A few equal names can be a coincidence. If the structure speaks against them, it is a tie.
                 with suppress(TooManyChoices):

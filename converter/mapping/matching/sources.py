@@ -20,12 +20,16 @@ from converter.tensor import Shape, ops
 
 
 class Option(NamedTuple):
-    """One way to write a layer. `parameters` has the layout's name and shape for each slot."""
+    """One way to write a layer. `parameters` has the layout's name and shape for each slot.
+
+    If it `is_tied`, only the bias is written: the matrix arrives with the embedding that shares it.
+    """
 
     parameters: dict[str, tuple[str, Shape]]
     variant: str | None = None
     bias: bool | None = None
     affine: bool | None = None
+    is_tied: bool = False
 
 
 class Source:
@@ -102,6 +106,12 @@ class Forms:
             for form, option in self._options(source):
                 self._known[key].setdefault(form, []).append(option)
         return self._known[key]
+
+    def bias_alone(self, source: Source) -> dict[Form, list[Option]]:
+        """The form of a layer whose matrix the target holds under another layer's name."""
+        shape = source.layer.tensors["bias"].tensor.shape
+        parameters = {"0" if self._by_position else "bias": (self._layout.names["linear"]["bias"], shape)}
+        return {form_of({"bias": shape}, self._by_position): [Option(parameters, is_tied=True)]}
 
     def _options(self, source: Source) -> Iterator[tuple[Form, Option]]:
         """Whether a bias or a scale that is left out is really neutral is checked when the plan is made."""

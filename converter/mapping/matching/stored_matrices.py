@@ -2,37 +2,54 @@
 
 from __future__ import annotations
 
+from converter.errors import MatchError
 from converter.layers import Network
 from converter.layers.kinds import Found
 from converter.mapping.matching.destinations import Destination
 from converter.mapping.target import Slot
+from converter.text import listed
 
 
-def stored_matrices(network: Network, destinations: list[Destination], loose: list[Slot]) -> set[Found]:
-    """The linear layers whose weight the target has under the same name, and in the same shape, as the file.
+def mark_stored_matrices(network: Network, destinations: list[Destination], loose: list[Slot]) -> None:
+    """Sets `is_transposed`. A loose slot that holds such a matrix becomes a destination.
 
-    A square one could just as well be an nn.Linear's, so it counts only if something shows otherwise.
-    A loose slot that holds such a matrix becomes a destination.
+    A square matrix could just as well be an nn.Linear's, so it counts only if something shows otherwise.
     """
     linears = {use.aliases["weight"]: use for use in network.uses if use.layer.kind == "linear"}
-    proven = set()
     for slot in [slot for slot in loose if slot.key in linears and len(slot.shape) == 2]:
         loose.remove(slot)
         destinations.append(destination := Destination(slot.name, None))
         destination.slots, destination.forms = {"weight": slot}, [(("weight", slot.shape),)]
-        proven.add(linears[slot.key])
-    found = set()
-    for destination in destinations:
-        weight, module = destination.slots.get("weight"), destination.module
-        use = linears.get(weight.key) if weight else None
-        entry = use and use.layer.tensors["weight"]
-        if (
-            use
-            and entry
-            and weight
-            and entry.steps == ("transpose [1, 0]",)
-            and weight.shape == entry.tensor.shape[::-1]
-        ):
-            found |= set() if module and module.kind else {use}
-            proven |= {use} if module or weight.shape != entry.tensor.shape else set()
-    return found if found & proven else set()
+        destination.is_transposed = _is_as_in_file(slot, linears[slot.key])
+    squares = {}
+    for destination in filter(_may_be_own_matrix, destinations):
+        weight, bias = destination.slots["weight"], destination.slots.get("bias")
+        as_in_file = _is_as_in_file(weight, linears.get(weight.key))
+        if weight.shape[0] != weight.shape[1]:
+            destination.is_transposed = as_in_file or bool(bias and bias.shape == weight.shape[1:])
+        elif as_in_file and destination.module:
+            destination.is_transposed = True
+        elif not destination.is_transposed:
+            squares[destination] = as_in_file
+    if not any(destination.is_transposed for destination in destinations):
+        return
+    # A name that the file lacks tells nothing, unless the file's other names are the target's.
+    shares_names = any(d.is_transposed and d.slots["weight"].key in linears for d in destinations)
+    for destination, as_in_file in squares.items():
+        destination.is_transposed = as_in_file or (bool(destination.module) and not shares_names)
+    if unknown := [d.label for d in squares if not (d.module or shares_names)]:
+        raise MatchError(
+            f"the target keeps some matrices as [in, out], and a template cannot show whether it does so in "
+            f"{listed(unknown)}, which are square; use converter.load_into on the live model"
+        )
+
+
+def _may_be_own_matrix(destination: Destination) -> bool:
+    weight, module = destination.slots.get("weight"), destination.module
+    return bool(weight and len(weight.shape) == 2 and not (module and module.kind))
+
+
+def _is_as_in_file(slot: Slot, namesake: Found | None) -> bool:
+    """Whether the file holds the weight of this name as [in, out], in the slot's shape."""
+    entry = namesake.layer.tensors["weight"] if namesake else None
+    return bool(entry and entry.steps == ("transpose [1, 0]",) and slot.shape == entry.tensor.shape[::-1])

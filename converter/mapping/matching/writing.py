@@ -133,6 +133,8 @@ class ConfigWriter:
             rows = source.rows or (range(shape[output_axis(layout)]) if destination.part else None)
             own_type = layer.tensors[role].tensor.dtype if role in layer.tensors else dtype
             self._wires.append(_Wire(layout.key(layer, name), slot, shape, own_type, rows, destination.index))
+        if option.is_tied:
+            self.rules.append({"drop": literal_pattern(layout.key(layer, layout.names["linear"]["weight"]))})
         if layer.kind == "batch_norm" and layout.name == "pytorch":
             key = layout.key(layer, BATCH_COUNTER)
             if counter := destination.counter:
@@ -192,7 +194,7 @@ class ConfigWriter:
 
 def layer_line(selector: str, setting: Mapping[str, Any], comment: str) -> str:
     short = setting["name"] if list(setting) == ["name"] else setting
-    return f"  {_flow(selector)}: {_flow(short)}  # {printable(comment)}"
+    return f"  {as_flow(selector)}: {as_flow(short)}  # {printable(comment)}"
 
 
 def as_yaml(data: Mapping[str, Any], evidence: Mapping[str, str], heading: str) -> str:
@@ -201,20 +203,20 @@ def as_yaml(data: Mapping[str, Any], evidence: Mapping[str, str], heading: str) 
 
 def _lines(data: Mapping[str, Any], evidence: Mapping[str, str], heading: str) -> Iterator[str]:
     yield f"# {printable(heading)}"
-    yield from (f"{key}: {_flow(value)}" for key, value in data.items() if key not in ("layers", "rules"))
+    yield from (f"{key}: {as_flow(value)}" for key, value in data.items() if key not in ("layers", "rules"))
     yield "layers:"
     for selector, setting in data["layers"].items():
         yield layer_line(selector, setting, evidence[selector])
     if data["rules"]:
         yield "rules:"
-        yield from (f"  - {_flow(rule)}" for rule in data["rules"])
+        yield from (f"  - {as_flow(rule)}" for rule in data["rules"])
 
 
-def _flow(value: Any) -> str:
+def as_flow(value: Any) -> str:
     """PyYAML writes no comments, so the little that is needed is written here."""
     if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key}: {_flow(item)}" for key, item in value.items()) + "}"
+        return "{" + ", ".join(f"{key}: {as_flow(item)}" for key, item in value.items()) + "}"
     if isinstance(value, list | tuple):
-        return f"[{', '.join(map(_flow, value))}]"
+        return f"[{', '.join(map(as_flow, value))}]"
     is_plain = isinstance(value, str) and value != "null" and re.fullmatch(r"\w[\w./#-]*", value, re.ASCII)
     return str(value) if is_plain else json.dumps(value)
