@@ -41,17 +41,18 @@ def _named_alike(choices: Sequence[Destination], neighbours: Sequence[Destinatio
     depth = min(_shared_depth(choices[0], choice) for choice in choices)
     nearby = [other for other in neighbours if _shared_depth(choices[0], other) >= depth]
     uses = Counter(word for choice in choices for word in _words(choice))
+    # A layer that borders on a module need not be in it. So its name counts only between peers.
+    are_peers = len({len(choice.segments) for choice in choices}) == 1
+
+    def in_common(choice: Destination, other: Destination) -> set[str]:
+        start = 0 if are_peers else _shared_depth(choice, other)
+        return _words(choice, start) & _words(other, start)
+
     return [
         choice
         for choice in choices
-        if any(uses[word] == 1 for other in nearby for word in _words_in_common(choice, other))
+        if any(uses[word] == 1 for other in nearby for word in in_common(choice, other))
     ]
-
-
-def _words_in_common(one: Destination, other: Destination) -> set[str]:
-    """The name of a module that holds both is no evidence: its first and last layers border on others."""
-    depth = _shared_depth(one, other)
-    return _words(one, depth) & _words(other, depth)
 
 
 def _shared_depth(one: Destination, other: Destination) -> int:

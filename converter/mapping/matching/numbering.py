@@ -68,7 +68,7 @@ class Numbering:
         """
         holder = {index: self._problem.sources[at] for at, index, _ in chosen}
         turns: dict[Family, list[int]] = {}
-        mirrors = []
+        mirrors = self._mirrored_decoders()
         for family in self._families:
             inside = [[holder[index] for index in members(child.mask) if index in holder] for child in family]
             if not all(inside):
@@ -87,9 +87,25 @@ class Numbering:
             family
             for mirror in mirrors
             for family in turns
-            if not _mask(family) & _mask(mirror) and _alternate(turns[family], turns[mirror])
+            if mirror in turns
+            and not _mask(family) & _mask(mirror)
+            and _alternate(turns[family], turns[mirror])
         )
         return {*mirrors, *companions}
+
+    def _mirrored_decoders(self) -> list[Family]:
+        """A decoder with a layer for each of its encoder's may also have taken their numbers."""
+
+        def main_families(side: str) -> list[Family]:
+            whole = self._problem.with_role(side)
+            inside = (family for family in self._families if not _mask(family) & ~whole)
+            return [family for family in inside if 2 * _mask(family).bit_count() > whole.bit_count()]
+
+        def sizes(family: Family) -> list[int]:
+            return sorted(child.mask.bit_count() for child in family)
+
+        encoders = [sizes(family) for family in main_families("encoder side")]
+        return [family for family in main_families("decoder side") if sizes(family) in encoders]
 
 
 def _mask(family: Family) -> int:

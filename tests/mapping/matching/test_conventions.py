@@ -38,6 +38,27 @@ def test_a_decoder_of_constant_width_may_count_either_way(port, ups):
     port.like(unet(ups), config={"layers": names})
 
 
+def test_a_decoder_that_mirrors_its_encoder_may_count_either_way(port):
+    def net():
+        def compute(m, x):
+            for layer in (*m.encoder, *reversed(m.decoder)):
+                x = layer(x).tanh()
+            return x
+
+        return Net(compute, **{name: nn.ModuleList([square(), square()]) for name in ("encoder", "decoder")})
+
+    with pytest.raises(converter.MatchError, match=TIE):
+        port.export(net(), VECTORS).like(net())
+
+
+def test_a_branch_is_known_by_the_shape_of_its_last_layer(port):
+    def net():
+        a, b = (nn.Sequential(square(), nn.Tanh(), nn.Linear(6, width)) for width in (2, 3))
+        return Net(lambda m, x: torch.cat([m.a(x), m.b(x)], 1), a=a, b=b)
+
+    port.export(net(), VECTORS).both(net())
+
+
 def test_equal_lists_may_run_item_by_item(port):
     def net():
         def compute(m, x):
