@@ -41,9 +41,9 @@ def differences(
     if layer.kind in NORMS and module.kind in NORMS:
         return list(_norm_differences(layer, module))
     if layer.kind == module.kind == "gru" and "linear_before_reset" in theirs:
-        places = ["after" if side.get("linear_before_reset") else "before" for side in (ours, theirs)]
-        if places[0] != places[1]:
-            return [Difference("the reset gate", *(f"{place} the hidden matmul" for place in places))]
+        wanted, got = ("after" if side.get("linear_before_reset") else "before" for side in (ours, theirs))
+        if wanted != got:
+            return [Difference("the reset gate", f"{wanted} the hidden matmul", f"{got} it")]
     return []
 
 
@@ -145,11 +145,7 @@ def _padded_before(pads: Pads, sizes: Sequence[int | None], observed: Sequence[i
 def _described(side: Mapping[str, Any], pads: Pads) -> str:
     if "padding_mode" in side:
         return f"of mode {side['padding_mode']!r}"
-    return (
-        f'"same", which gives {list(pads)},'
-        if side.get("auto_pad", "").startswith("SAME")
-        else str(list(pads))
-    )
+    return f'"same" (here {list(pads)})' if side.get("auto_pad", "").startswith("SAME") else str(list(pads))
 
 
 def _cropping_differences(

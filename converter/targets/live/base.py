@@ -24,7 +24,7 @@ class RunError(ConfigError):
 
 
 class Parameter(NamedTuple):
-    """`handle` is whatever the adapter needs to reach the value. `aliases` are a tied parameter's other keys."""
+    """`handle` is how the adapter reaches the value. `aliases` are a tied parameter's other keys."""
 
     slot: Slot
     handle: Any
@@ -125,6 +125,12 @@ class LiveModel(ABC):
             return arrays(self._forward(inputs, watch if observe else None))
         except Exception as error:
             raise self._run_error(inputs, error) from error
+
+    def weights_of(self, path: str) -> list[Array]:
+        """The floating-point values directly under a module."""
+        own = [p for key, p in self.survey.parameters.items() if key.rpartition(".")[0] == path]
+        values = (self._to_numpy(self._read(p.handle)) for p in own if p.slot.dtype.is_float)
+        return [value for value in values if value is not None]
 
     def channels_first(self, path: str, shape: Shape) -> Shape:
         """The shape of a conv's input in ONNX's order. Other modules' shapes stay as they are."""

@@ -161,7 +161,7 @@ def _walk(layer: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     if _cell(layer) is not layer:
         return
     children = list(layer._flatten_layers(include_self=False, recursive=False))
-    names = {}
+    names: dict[int, str] = {}
     if not isinstance(layer, keras.Function | keras.Sequential):
         # Public names win. Keras's own lists, such as `_layers`, name nothing.
         attributes = {**getattr(layer, "_modules", {}), **vars(layer)}

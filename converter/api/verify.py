@@ -1,0 +1,115 @@
+"""`converter.verify`."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from converter.api.load import load
+from converter.errors import ConfigError, ModelError
+from converter.layers import find_layers
+from converter.reader import Model, ModelSource
+from converter.targets.inputs import arrangements, make_inputs
+from converter.targets.live import LiveModel, Observation, RunError, adapt
+from converter.targets.verification.divergence import Search
+from converter.targets.verification.outputs import check_outputs
+from converter.targets.verification.reference import run_inner_values, run_outputs
+from converter.targets.verification.result import Divergence, Verification
+from converter.targets.verification.values import Values
+from converter.targets.verification.weights import load_weights
+from converter.tensor import Array
+
+_ATOL = 1e-6
+# Right float32 ports measure up to 7e-6 of the largest output, and a wrong epsilon from about 7e-5.
+_RTOL = {"float32": 4e-5, "float16": 1e-2, "bfloat16": 5e-2}
+
+
+def verify(
+    onnx: ModelSource,
+    model: object,
+    weights: str | os.PathLike[str] | None = None,
+    *,
+    inputs: Any = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    seed: int = 0,
+    atol: float | None = None,
+    rtol: float | None = None,
+) -> Verification:
+    """Run the ONNX model and your port on the same inputs. The result is true if their outputs agree.
+
+    An output agrees if no element is off by more than `atol + rtol * (its largest magnitude in ONNX)`.
+
+    Args:
+        onnx: a path, an `hf://` address, bytes, or a loaded Model.
+        model: a PyTorch, Keras 3, Flax NNX or MLX model. It is run in inference mode, and keeps its mode.
+        weights: a file to load into `model` first, strictly.
+        inputs: arrays as the ONNX model takes them: by name, as a tuple, or just one. The rest are seeded.
+        shapes: by name, the shapes of seeded inputs that have symbolic dimensions.
+        seed: for the seeded inputs.
+        atol: 1e-6 by default.
+        rtol: 4e-5 by default; 1e-2 if either side has float16 weights, and 5e-2 for bfloat16.
+
+    Raises:
+        WeightportError: if the weights do not fit, or either model cannot be run.
+    """
+    for name, number in (("seed", seed), ("atol", atol), ("rtol", rtol)):
+        if number is not None and not 0 <= number < math.inf:
+            raise ConfigError(f"{name} must be zero or more, and finite, not {number}")
+    live, source = adapt(model), load(onnx)
+    feed = make_inputs(source, seed, shapes, _by_name(source, inputs))
+    live.build(source, feed)
+    dtypes = set() if weights is None else load_weights(live, os.fspath(weights))
+    dtypes |= {parameter.slot.dtype.name for parameter in live.survey.parameters.values()}
+    dtypes |= {tensor.dtype.name for tensor in source.weights.values() if tensor.ndim > 1}
+    atol = _ATOL if atol is None else atol
+    rtol = max(_RTOL.get(name, 0) for name in {"float32", *dtypes}) if rtol is None else rtol
+
+    expected = run_outputs(source, feed)
+    mismatches, errors = [], []
+    for arranged in arrangements(source, feed, live.channels_last):
+        try:
+            actual = live.run(arranged)
+        except RunError as error:
+            errors.append(error)
+            continue
+        moved = live.channels_last or any(arranged[name] is not array for name, array in feed.items())
+        checks = check_outputs(expected, actual, atol, rtol, moved)
+        result = Verification(checks, {name: array.shape for name, array in arranged.items()}, atol, rtol)
+        if result:
+            return result
+        mismatches.append((result, arranged))
+    if not mismatches:
+        raise errors[0]
+    result, arranged = mismatches[0]
+    return result._replace(divergence=_locate(source, feed, live, arranged, result))
+
+
+def _by_name(model: Model, inputs: Any) -> Mapping[str, Any] | None:
+    if inputs is None or isinstance(inputs, Mapping):
+        return inputs
+    arrays = inputs if isinstance(inputs, tuple | list) else [inputs]
+    if len(arrays) > len(model.inputs):
+        raise ConfigError(f"{model.label}: got {len(arrays)} inputs, but the model takes {len(model.inputs)}")
+    return {value.name: array for value, array in zip(model.inputs, arrays)}
+
+
+def _locate(
+    source: Model,
+    feed: Mapping[str, Array],
+    live: LiveModel,
+    arranged: Mapping[str, Array],
+    result: Verification,
+) -> Divergence | None:
+    calls: list[Observation] = []
+    try:
+        live.run(arranged, calls.append)
+        arrays = run_inner_values(source, feed)
+    except (RunError, ModelError):  # The verdict stands without a culprit.
+        return None
+    worst = max((check.relative_error for check in result.outputs if math.isfinite(check.error)), default=0)
+    # A fault may grow on its way to the output, but rounding must not be blamed for a gross one.
+    tolerance = max(result.rtol / 2, _RTOL["float32"] / 4, min(worst, 1) / 10_000)
+    layers = [use.layer for use in find_layers(source).uses]
+    return Search(live, calls, layers, Values(arrays, tolerance)).first_divergence()

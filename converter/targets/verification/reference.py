@@ -1,0 +1,79 @@
+"""Runs the ONNX model in onnxruntime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from converter.errors import ModelError, import_extra
+from converter.reader import Model
+from converter.tensor import Array
+from converter.text import elide
+
+_FATAL_ONLY = 4
+
+
+def run_outputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
+    for name, value in _run(model, inputs, ()).items():
+        parts = (
+            {f"{name}.{i}": part for i, part in enumerate(value)} if type(value) is list else {name: value}
+        )
+        if not all(isinstance(part, np.ndarray) and part.dtype.kind in "biuf" for part in parts.values()):
+            raise ModelError(
+                f"{model.label}: output {name!r} is not made of real numbers, so cannot be compared"
+            )
+        arrays |= parts
+    return arrays
+
+
+def run_inner_values(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """The inputs, and every numeric value of the main graph that depends on them."""
+    computed = dict.fromkeys(inputs)
+    for node in model.topological_order():
+        if any(name in computed for name in node.reads()):
+            computed |= dict.fromkeys(filter(None, node.outputs))
+    visible = {*inputs, *(output.name for output in model.outputs)}
+    values = {**inputs, **_run(model, inputs, [name for name in computed if name not in visible])}
+    return {name: v for name, v in values.items() if isinstance(v, np.ndarray) and v.dtype.kind in "biuf"}
+
+
+def _run(model: Model, inputs: Mapping[str, Array], exposed: Sequence[str]) -> dict[str, Any]:
+    runtime = import_extra("onnxruntime", "onnxruntime", "verifying")
+    model.check_files()
+    options = runtime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    # The graph as written is the truth: some optimisations approximate.
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    data, folder = _source(model)
+    if folder:
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    # Only from a path does onnxruntime follow the Hugging Face cache's links to external data.
+    from_path = model.path and not exposed and not isinstance(data, bytes)
+    source = model.path if from_path else bytes(data) + _more_outputs(exposed)
+    try:
+        session = runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+        return dict(zip((output.name for output in session.get_outputs()), session.run(None, dict(inputs))))
+    except Exception as error:  # onnxruntime's errors have no common base.
+        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
+        cause = elide(" ".join(str(error).split()), 400)
+        raise ModelError(f"{model.label}: onnxruntime cannot run it on {shapes}: {cause}") from error
+
+
+def _source(model: Model) -> tuple[Any, str | None]:
+    """The model's binary form, and the folder of its external data."""
+    if not model.nodes:
+        raise ModelError(f"{model.label}: the graph has no nodes to run")
+    return model.nodes[0]._source[0], model._external._folder
+
+
+def _more_outputs(names: Sequence[str]) -> bytes:
+    """Protobuf merges messages that follow one another, so the model need not be parsed."""
+    if not names:
+        return b""
+    onnx = import_extra("onnx", "onnxruntime", "verifying")
+    graph = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in names])
+    encoded: bytes = onnx.ModelProto(graph=graph).SerializeToString()
+    return encoded

@@ -1,0 +1,78 @@
+"""What a verification found."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from converter.tensor import Shape
+from converter.text import printable
+
+
+class OutputCheck(NamedTuple):
+    """One ONNX output against the port's.
+
+    `error` is the largest absolute difference, and `scale` the largest magnitude in the ONNX output.
+    `problem` says why the two could not be compared; `error` is then infinite.
+    """
+
+    name: str
+    shape: Shape
+    error: float
+    scale: float
+    allowed: float
+    problem: str | None = None
+
+    @property
+    def passed(self) -> bool:
+        return self.problem is None and self.error <= self.allowed
+
+    @property
+    def relative_error(self) -> float:
+        return self.error / self.scale if self.scale else self.error
+
+    def __str__(self) -> str:
+        figures = f"error {self.error:.1e} ({self.relative_error:.1e} relative), allowed {self.allowed:.1e}"
+        return f"output {self.name!r} {list(self.shape)}: {self.problem or figures}"
+
+
+class Divergence(NamedTuple):
+    """The first module to go wrong: its `path` in the port, and the ONNX `node` if one corresponds."""
+
+    path: str
+    node: str | None
+    cause: str
+
+
+class Verification(NamedTuple):
+    """True if every output is within its tolerance. `inputs` has the shapes that the port was given."""
+
+    outputs: list[OutputCheck]
+    inputs: dict[str, Shape]
+    atol: float
+    rtol: float
+    divergence: Divergence | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.outputs) and all(output.passed for output in self.outputs)
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _lines(self) -> Iterator[str]:
+        yield "The port matches the ONNX model." if self else "The port does not match the ONNX model."
+        yield from (f"  input {name!r} {list(shape)}" for name, shape in self.inputs.items())
+        yield from (f"  {output}" for output in self.outputs)
+        if self.divergence:
+            path, node, cause = self.divergence
+            yield f"First layer to diverge: {path or '(the model itself)'}" + (
+                f" (ONNX node {node!r})" if node else ""
+            )
+            yield f"Likely cause: {cause}"
+        elif not self:
+            yield "No layer could be blamed. Check the steps after the last one, and the order of the outputs."
+        elif any(0 < output.scale < 100 * self.atol for output in self.outputs):
+            yield "An output is hardly larger than atol, so this proves little. Try realistic inputs."
