@@ -21,6 +21,8 @@ from converter.targets.verification.values import Values
 from converter.targets.verification.weights import load_weights
 from converter.tensor import Array
 
+__all__ = ["Verification", "verify"]
+
 _ATOL = 1e-6
 # Right float32 ports measure up to 7e-6 of the largest output, and a wrong epsilon from about 7e-5.
 _RTOL = {"float32": 4e-5, "float16": 1e-2, "bfloat16": 5e-2}

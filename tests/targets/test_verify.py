@@ -233,3 +233,16 @@ def test_bad_inputs_and_a_model_that_cannot_run_are_errors(tagger):
         verify(tagger, Tagger(), inputs={"tokens": [[99]]})
     with pytest.raises(converter.ConfigError, match="Linear cannot be run on tokens"):
         verify(tagger, nn.Linear(2, 2))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="symbolic links need a privilege")
+def test_a_model_in_the_hugging_face_cache(tagger, tmp_path):
+    onnx.save(onnx.load(tagger), tagger, save_as_external_data=True, location="tagger.data")
+    snapshot = tmp_path / "snapshot"
+    snapshot.mkdir()
+    (snapshot / "tagger.onnx").symlink_to(tagger)
+    (snapshot / "tagger.data").symlink_to((tmp_path / "tagger.data").rename(tmp_path / "blob"))
+    model = Tagger()
+    assert verify(snapshot / "tagger.onnx", model)
+    model.first.bias.data += 1
+    assert verify(snapshot / "tagger.onnx", model).divergence.path == "first"

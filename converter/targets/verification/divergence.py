@@ -55,7 +55,8 @@ class Search:
                 after = f"after {last_right!r}" if last_right else "before it, or in how inputs are passed"
                 cause = (
                     "its input is already wrong. Look at the steps without weights "
-                    f"(activation, pooling, padding, scaling, sums) {after}"
+                    f"(activation, pooling, padding, scaling, sums) {after}, "
+                    "and for swapped layers that share an input, such as query and key"
                 )
                 twin = next((layer for layer in alike if self._has_weight(call.path, layer)), None)
                 return unexplained or Divergence(call.path, twin.nodes[0] if twin else None, cause)

@@ -10,9 +10,11 @@ import numpy as np
 from converter.errors import ModelError, import_extra
 from converter.reader import Model
 from converter.tensor import Array
+from converter.tensor.stored import map_file
 from converter.text import elide
 
 _FATAL_ONLY = 4
+_ADVICE = "\nIf it needs other inputs, give them with --shape or --inputs."
 
 
 def run_outputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
@@ -42,24 +44,29 @@ def run_inner_values(model: Model, inputs: Mapping[str, Array]) -> dict[str, Arr
 
 def _run(model: Model, inputs: Mapping[str, Array], exposed: Sequence[str]) -> dict[str, Any]:
     runtime = import_extra("onnxruntime", "onnxruntime", "verifying")
-    model.check_files()
+    paths = model.check_files()
     options = runtime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     # The graph as written is the truth: some optimisations approximate.
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
     data, folder = _source(model)
-    if folder:
-        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
-    # Only from a path does onnxruntime follow the Hugging Face cache's links to external data.
-    from_path = model.path and not exposed and not isinstance(data, bytes)
-    source = model.path if from_path else bytes(data) + _more_outputs(exposed)
+    source: str | bytes
+    if model.path and not exposed and not isinstance(data, bytes):
+        source = model.path
+    else:
+        source = bytes(data) + _more_outputs(exposed)
+        if folder and (locations := model.external_locations):
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+            # Given only a folder, onnxruntime refuses the links of the Hugging Face cache.
+            files = [np.frombuffer(map_file(path), np.uint8) for path in paths[-len(locations) :]]
+            options.add_external_initializers_from_files_in_memory(locations, files, [f.size for f in files])
     try:
         session = runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         return dict(zip((output.name for output in session.get_outputs()), session.run(None, dict(inputs))))
     except Exception as error:  # onnxruntime's errors have no common base.
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
         cause = elide(" ".join(str(error).split()), 400)
-        raise ModelError(f"{model.label}: onnxruntime cannot run it on {shapes}: {cause}") from error
+        raise ModelError(f"{model.label}: onnxruntime cannot run it on {shapes}: {cause}{_ADVICE}") from error
 
 
 def _source(model: Model) -> tuple[Any, str | None]:

@@ -73,6 +73,6 @@ class Verification(NamedTuple):
             )
             yield f"Likely cause: {cause}"
         elif not self:
-            yield "No layer could be blamed. Check the steps after the last one, and the order of the outputs."
+            yield "No layer could be blamed. Check the steps after the last, and the order of the outputs."
         elif any(0 < output.scale < 100 * self.atol for output in self.outputs):
             yield "An output is hardly larger than atol, so this proves little. Try realistic inputs."
