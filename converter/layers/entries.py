@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 
 from converter.layers.flow.rescaled import transpose
 from converter.tensor import Entry, ops
+from converter.tensor.dtypes import STRUCT_CODES
 
 
 def reshaped(entry: Entry, shape: Sequence[int]) -> Entry:
@@ -30,4 +32,8 @@ def filled(like: Entry, value: float, shape: Sequence[int] | None = None) -> Ent
 
 def is_filled_with(entry: Entry, value: float) -> bool:
     """This reads the data, so it is for vectors."""
-    return bool((ops.values(entry.tensor) == value).all())
+    tensor = entry.tensor
+    if code := STRUCT_CODES.get(tensor.dtype.name):
+        numbers = (number for block in tensor.blocks() for (number,) in struct.iter_unpack(f"<{code}", block))
+        return all(number == value for number in numbers)
+    return bool((ops.values(tensor) == value).all())

@@ -97,3 +97,6 @@ DTYPES = {
         DType("string", 0, "string"),
     )
 }
+
+# The types of settings and of most weights, as the struct module calls them.
+STRUCT_CODES = {"int32": "i", "int64": "q", "float16": "e", "float32": "f", "float64": "d"}

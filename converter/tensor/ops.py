@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate, chain
@@ -18,7 +19,7 @@ from converter.tensor.base import (
     computed,
     piece_array,
 )
-from converter.tensor.dtypes import DTYPES, DType
+from converter.tensor.dtypes import DTYPES, STRUCT_CODES, DType
 from converter.tensor.view import View
 
 
@@ -136,12 +137,10 @@ def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def full(shape: Shape, dtype: DType, value: float) -> Tensor:
-    def fill() -> Array:
-        import numpy as np
-
-        return np.full(shape, value, np.float64)
-
-    return cast(computed(shape, DTYPES["float64"], fill), dtype)
+    # Packed without numpy, which a port to PyTorch then never imports.
+    packed = dtype if dtype.name in STRUCT_CODES else DTYPES["float64"]
+    element = struct.pack(f"<{STRUCT_CODES[packed.name]}", value)
+    return cast(Streamed(shape, packed, lambda: (memoryview(element * prod(shape)),)), dtype)
 
 
 def calculate(formula: Callable[..., Array], first: Tensor, *others: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ class Hdf5Writer(Writer):
             if number := re.search(r"errno = (\d+)", str(error)):
                 raise OSError(int(number[1]), str(error)) from error
             raise
-        with open_output(path, size, "r+b") as file:
+        with open_output(path, size, "r+") as file:
             position = 0
             for name, block in contents.stream(offsets):
                 if offsets[name] != position:

@@ -29,7 +29,7 @@ _MADE_ON_UNIX = 3 << 8 | _VERSION
 _REGULAR_FILE = 0o100644 << 16
 _SMALL_BYTES = 1 << 14
 # The checksum brings a step into the cache, and the write finds it there.
-_STEP_BYTES = 1 << 20
+_STEP_BYTES = 4 << 20
 
 
 class ZipStream:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 from converter.errors import ConversionError
 from converter.reader import Node
 from converter.tensor import Entry
+from converter.tensor.dtypes import STRUCT_CODES
 
 # A length: known, a symbol that stands for one unknown length, or unknown.
 Dim: TypeAlias = int | str | None
@@ -22,7 +23,6 @@ TRANSPARENT = frozenset(["Identity", "Cast", "CastLike", "Dropout", "QuantizeLin
 SHAPE_READERS = frozenset(["Shape", "Size"])
 
 _KNOWN_DOMAINS = ("", "ai.onnx", "com.microsoft")
-_STRUCT_CODES = {"int64": "q", "int32": "i", "float16": "e", "float32": "f", "float64": "d"}
 _MOST_NUMBERS = 1024
 # Looking no further than this keeps the time linear in the number of nodes.
 _LONGEST_DETOUR = 32
@@ -88,7 +88,7 @@ class Value:
         if tensor.size > _MOST_NUMBERS:
             raise ValueError("the constant is too large to be a setting")
         try:
-            if code := _STRUCT_CODES.get(tensor.dtype.name):
+            if code := STRUCT_CODES.get(tensor.dtype.name):
                 return struct.unpack(f"<{tensor.size}{code}", b"".join(tensor.blocks()))
             return tuple(tensor.numpy().ravel().tolist())
         except ConversionError as error:

@@ -12,7 +12,7 @@ from converter.tensor.dtypes import DTYPES, DType
 
 _FLOAT32 = DTYPES["float32"]
 # Elements per step: small enough that input and output stay in the cache for the overflow check.
-_CHUNK = 1 << 16
+_CHUNK = 1 << 19
 _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 
@@ -97,22 +97,23 @@ def _to_float64_rounding_to_odd(integers: Array) -> Array:
 def _to_half(data: Array, target: DType) -> tuple[Array, bool]:
     """float32 to a 16-bit float, and whether the result holds an infinity or a NaN."""
     out = np.empty(len(data), target.storage)
-    infinity = _INFINITY_BITS[target.name]
+    infinity, suspect = _INFINITY_BITS[target.name], False
     for start in range(0, len(data), _CHUNK):
-        _vector_cast(data[start : start + _CHUNK], out[start : start + _CHUNK], target.name)
-    highest_positive, highest_negative = out.view(np.int16).max(initial=0), out.view(np.uint16).max(initial=0)
-    return out, bool(highest_positive >= infinity or highest_negative >= 0x8000 | infinity)
+        part = _vector_cast(data[start : start + _CHUNK], out[start : start + _CHUNK], target.name)
+        suspect |= part.view(np.int16).max() >= infinity or part.view(np.uint16).max() >= 0x8000 | infinity
+    return out, bool(suspect)
 
 
 def _vector_cast(data: Array, out: Array, name: str) -> Array:
     import numkong
 
-    # Payloads in an ONNX file are unaligned, which numkong rejects.
-    data = data if data.flags.aligned else data.copy()
-    if len(data):
-        out[:] = np.frombuffer(numkong.astype(data, name), out.dtype)
-        # numkong rounds a NaN's payload as if it were a number, which can give infinity or zero.
-        if name == "bfloat16" and np.isnan(data.max()):
-            nans = np.isnan(data)
-            out[nans] = np.where(np.signbit(data[nans]), 0xFFC0, 0x7FC0)
+    if not len(data):
+        return out
+    # Payloads in an ONNX file are unaligned. numkong's loads do not mind, but it rejects such an array.
+    source = data.view(np.uint8).data.cast("f") if data.itemsize == 4 else np.require(data, requirements="A")
+    numkong.astype(source, name, out=numkong.from_pointer(out.ctypes.data, len(out), name, owner=out))
+    # numkong rounds a NaN's payload as if it were a number, which can give infinity or zero.
+    if name == "bfloat16" and np.isnan(data.max()):
+        nans = np.isnan(data)
+        out[nans] = np.where(np.signbit(data[nans]), 0xFFC0, 0x7FC0)
     return out

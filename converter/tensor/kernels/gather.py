@@ -12,7 +12,7 @@ from converter.tensor.base import BLOCK_BYTES, Array, Piece
 from converter.tensor.stored import PAGE_RUN_BYTES, RESIDENT_BYTES, MappedFile
 
 _TILE = 512
-_TILE_ROWS = 256
+_TILE_ROWS = 512
 # Rows a power of two apart all land in one cache set; a little padding spreads them.
 _PADDING_BYTES = 64
 _LARGEST_BAND_BYTES = 16 << 20
@@ -35,7 +35,10 @@ def bands(view: Array, growth: int = 1) -> Iterator[Piece]:
             yield from bands(row, growth)
         return
     rows = max(BLOCK_BYTES // row_bytes, 1)
-    if abs(view.strides[0]) < abs(view.strides[-1]) and _span(view) > _KEPT_RESIDENT_BYTES:
+    if view.ndim > 2 and abs(view.strides[0]) * len(view) < _TILE and _span(view) <= _KEPT_RESIDENT_BYTES:
+        # A kernel's few positions lie side by side, and each band would read a sliver of every cache line.
+        rows = len(view)
+    elif abs(view.strides[0]) < abs(view.strides[-1]) and _span(view) > _KEPT_RESIDENT_BYTES:
         # Each band of a transpose passes over the whole source, so few wide ones are best.
         rows = largest // row_bytes
     elif abs(view.strides[0]) < abs(view.strides[-1]):

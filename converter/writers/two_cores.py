@@ -1,0 +1,94 @@
+"""Copies from a mapped file with two cores, on Linux.
+
+The kernel lets only one `write` into a file at a time, but it fills a mapping of that file alongside.
+One thread does each, and whichever is free takes the next block.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import io
+import mmap
+import os
+import threading
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any
+
+# Faults the pages in, and reports a full disk as an error and not as SIGBUS. Linux has it from 5.14.
+_MADV_POPULATE_WRITE = 23
+_LIBC = ctypes.CDLL(None)
+_SMALLEST_BLOCK_BYTES = 1 << 19
+_MOST_WAITING = 3
+
+
+class TwoCoreFile(io.BufferedWriter):
+    """The file must already have its full size, and no byte may be written twice in large blocks."""
+
+    def __init__(self, raw: io.FileIO, buffer_size: int) -> None:
+        super().__init__(raw, buffer_size)
+        self._waiting: SimpleQueue[tuple[memoryview, int] | None] = SimpleQueue()
+        self._room = threading.Semaphore(_MOST_WAITING)
+        self._can_map = True
+        self._error: OSError | None = None
+        self._thread: threading.Thread | None = None
+
+    def write(self, block: Any) -> int:
+        # Computed blocks keep the other core busy already.
+        if len(block) < _SMALLEST_BLOCK_BYTES or not isinstance(getattr(block, "obj", None), mmap.mmap):
+            return super().write(block)
+        if self._error:
+            raise self._error
+        offset = self.seek(len(block), os.SEEK_CUR) - len(block)
+        if self._room.acquire(blocking=False) or (
+            not self._fill_mapping(block, offset) and self._room.acquire()
+        ):
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._write_waiting, daemon=True)
+                self._thread.start()
+            self._waiting.put((block, offset))
+        return len(block)
+
+    def close(self) -> None:
+        try:
+            self._waiting.put(None)
+            if self._thread is not None and self._thread.is_alive():
+                self._thread.join()
+        finally:
+            super().close()
+        error, self._error = self._error, None
+        if error:
+            raise error
+
+    def _fill_mapping(self, block: memoryview, offset: int) -> bool:
+        """False where that does not work. Then `write` takes over, and reports any real fault."""
+        if self._can_map:
+            lead = offset % mmap.ALLOCATIONGRANULARITY
+            with (
+                suppress(OSError, ValueError),
+                mmap.mmap(self.fileno(), lead + len(block), offset=offset - lead) as pages,
+            ):
+                if _populate(pages):
+                    pages[lead:] = block
+                    return True
+        self._can_map = False
+        return False
+
+    def _write_waiting(self) -> None:
+        while job := self._waiting.get():
+            block, offset = job
+            try:
+                while block:
+                    written = os.pwrite(self.fileno(), block, offset)
+                    block, offset = block[written:], offset + written
+            except OSError as error:
+                self._error = error
+            except ValueError:  # A second Ctrl-C has closed the file.
+                return
+            self._room.release()
+
+
+def _populate(pages: mmap.mmap) -> bool:
+    """Through ctypes, because `mmap.madvise` would hold the GIL, and so stall the other thread."""
+    start = ctypes.byref(ctypes.c_char.from_buffer(pages))
+    return not _LIBC.madvise(start, ctypes.c_size_t(len(pages)), _MADV_POPULATE_WRITE)
