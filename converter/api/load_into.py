@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import cache
 
 from converter.api.load import load
 from converter.errors import MatchError
+from converter.layers import Layer, find_layers
 from converter.mapping.config import ConfigSource, load_config
 from converter.mapping.matching import Match, match_target
 from converter.mapping.matching.following import plan_for_match
-from converter.reader import ModelSource
+from converter.reader import Model, ModelSource
+from converter.targets.inputs import make_inputs
 from converter.targets.live import adapt
 from converter.targets.settings import differences
 
@@ -33,17 +36,31 @@ def load_into(target: object, model: ModelSource, *, config: ConfigSource | None
     loaded.check_files()
     described = live.describe(loaded)
     found = match_target(loaded, described, settings)
-    if problems := [f"{loaded.label} and {described.label}: {problem}" for problem in _conflicts(found)]:
+    if problems := [
+        f"{loaded.label} and {described.label}: {problem}" for problem in _conflicts(found, loaded)
+    ]:
         raise MatchError(*dict.fromkeys(problems))
     plan = plan_for_match(loaded, described, found)
     live.assign({key: tensor.numpy() for key, tensor in plan.tensors.items()})
     return found
 
 
-def _conflicts(found: Match) -> Iterator[str]:
+def _conflicts(found: Match, model: Model) -> Iterator[str]:
     observed = {call.path: call.input_shape for call in reversed(found.calls or ())}
+
+    @cache
+    def as_traced() -> dict[str, Layer]:
+        shapes = {name: array.shape for name, array in make_inputs(model).items()}
+        return {use.layer.output: use.layer for use in find_layers(model, shapes).uses}
+
     for source, destination, _ in found.pairs:
-        if destination.module and not source.folded_into:
-            for difference in differences(source.layer, destination.module, observed.get(destination.path)):
-                if not difference.fixable:
-                    yield f"layer {destination.path!r} (ONNX node {source.layer.nodes[0]!r}): {difference}"
+        layer, module, seen = source.layer, destination.module, observed.get(destination.path)
+        if module is None or source.folded_into:
+            continue
+        conflicts = [difference for difference in differences(layer, module, seen) if not difference.fixable]
+        if conflicts and seen and layer.kind == "conv" and not any(module.attributes.get("pads", [1])):
+            # Whether the model pads before the conv shows only at the input size that it was run on.
+            conflicts = differences(as_traced().get(layer.output, layer), module, seen) and conflicts
+        yield from (
+            f"layer {destination.path!r} (ONNX node {layer.nodes[0]!r}): {each}" for each in conflicts
+        )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from converter.layers.exporters import Traces
 from converter.layers.flow import MALFORMED, Flow, Op, build_flow
@@ -13,7 +13,7 @@ from converter.layers.leftovers import account
 from converter.layers.names import name_layers
 from converter.layers.originals import restore_parameters
 from converter.reader import Model
-from converter.tensor import Entry
+from converter.tensor import Entry, Shape
 
 
 class Network:
@@ -39,8 +39,9 @@ class Network:
         return [use.layer for use in self.uses if use.repeats is None]
 
 
-def find_layers(model: Model) -> Network:
-    flow = build_flow(model)
+def find_layers(model: Model, input_shapes: Mapping[str, Shape] | None = None) -> Network:
+    """`input_shapes` settle the sizes that the graph leaves open."""
+    flow = build_flow(model, input_shapes)
     found = sorted(_recognise(flow), key=lambda use: use.ops[0].index)
     network = Network(flow, [use for use in found if use.layer.tensors])
     inside = {op for use in network.uses for op in use.ops}

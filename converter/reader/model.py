@@ -18,6 +18,8 @@ from converter.tensor import Tensor
 from converter.text import byte_size, counted, suggestion
 
 _RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft")
+# What keeps the file mapped.
+_HELD = ("data", "graph", "functions", "tensors", "_external")
 
 
 class Model:
@@ -26,6 +28,8 @@ class Model:
     Attributes:
         label: what messages call the model: its path as given, or `<bytes>`.
         path: the file it was read from, or None.
+        folder: where its external data files are, or None.
+        data: its binary form, mapped from the file if there is one.
         opsets: versions by domain; ONNX's own domain is "".
         metadata: the custom properties.
         tensors: every stored tensor by name, from initializers, Constant nodes, subgraphs and functions.
@@ -36,6 +40,8 @@ class Model:
         message = Message(data, 0, len(data))
         self.label = label
         self.path = path
+        self.folder = folder
+        self.data = data
         self.file_size = len(data)
         self.ir_version = message.integer(1)
         self.producer_name = message.text(2)
@@ -140,13 +146,13 @@ class Model:
 
     def close(self) -> None:
         """Let go of the file. Tensors and arrays already taken stay valid, and keep it mapped."""
-        for name in ("graph", "functions", "tensors", "weights", "convs", "_nodes_by_name", "_external"):
+        for name in (*_HELD, "weights", "convs", "_nodes_by_name"):
             vars(self).pop(name, None)
 
     if not TYPE_CHECKING:
 
         def __getattr__(self, name):
-            if name in ("graph", "functions", "tensors", "_external"):
+            if name in _HELD:
                 raise ModelError(f"{self.label}: the model is closed")
             raise AttributeError(f"'Model' object has no attribute {name!r}")
 

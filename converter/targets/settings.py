@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from converter.layers.layer import CONVS, NORMS, Layer
+from converter.layers.padding import Geometry
 from converter.mapping.target import Module
 
 # ONNX stores epsilon as float32.
@@ -71,8 +72,8 @@ def _norm_differences(layer: Layer, module: Module) -> Iterator[Difference]:
 def _conv_differences(
     layer: Layer, theirs: Mapping[str, Any], observed: Sequence[int] | None
 ) -> Iterator[Difference]:
-    ours, kernel = layer.attributes, layer.tensors["weight"].tensor.shape[2:]
-    ones = (1,) * len(kernel)
+    ours, geometry = layer.attributes, Geometry(layer)
+    ones = (1,) * geometry.rank
     found = []
     for setting, key in (
         ("stride", "strides"),
@@ -87,49 +88,24 @@ def _conv_differences(
     # Padding means nothing until the geometry agrees.
     if found or not ("pads" in theirs or "auto_pad" in theirs):
         return
-    strides = tuple(ours.get("strides") or ones)
-    extents = [(size - 1) * step + 1 for size, step in zip(kernel, ours.get("dilations") or ones)]
-    declared = layer.input_shape[2:] if layer.input_shape else ()
-    sizes = declared if len(declared) == len(kernel) else (None,) * len(kernel)
-    if layer.kind == "conv_transpose":
-        yield from _cropping_differences(ours, theirs, extents, strides, sizes)
+    if geometry.is_transposed:
+        yield from _cropping_differences(ours, theirs, geometry)
         return
     # "Same" padding depends on the size only modulo the stride, so these cases stand for every size.
-    cases = [
-        [size or (extent * stride + offset) for size, extent, stride in zip(sizes, extents, strides)]
-        for offset in range(max(strides, default=1))
-    ]
-    for case in cases:
-        wanted, got = (_pads(side, extents, strides, case) for side in (ours, theirs))
-        if _windows(wanted, extents, strides, case) == _windows(got, extents, strides, case):
+    for offset in range(max(geometry.strides, default=1)):
+        axes = zip(geometry.sizes, geometry.extents, geometry.strides)
+        sizes = [size or extent * stride + offset for size, extent, stride in axes]
+        wanted, got = (geometry.pads(side, sizes) or () for side in (ours, theirs))
+        if _windows(wanted, geometry, sizes) == _windows(got, geometry, sizes):
             continue
-        if not any(got) and "padding_mode" not in theirs and _padded_before(wanted, sizes, observed):
-            return
-        yield Difference("padding", _described(ours, wanted), _described(theirs, got))
+        if any(got) or "padding_mode" in theirs or not _padded_before(wanted, geometry.sizes, observed):
+            yield Difference("padding", _described(ours, wanted), _described(theirs, got))
         return
 
 
-def _same(auto_pad: str, totals: Sequence[int]) -> Pads:
-    begins = [total // 2 if auto_pad == "SAME_UPPER" else total - total // 2 for total in totals]
-    return (*begins, *(total - begin for total, begin in zip(totals, begins)))
-
-
-def _stated_pads(side: Mapping[str, Any], rank: int) -> Pads:
-    return tuple((side.get("auto_pad") != "VALID" and side.get("pads")) or (0,) * 2 * rank)
-
-
-def _pads(side: Mapping[str, Any], extents: Sequence[int], strides: Pads, sizes: Sequence[int]) -> Pads:
-    if not side.get("auto_pad", "").startswith("SAME"):
-        return _stated_pads(side, len(extents))
-    totals = [max(0, extent - (size % step or step)) for extent, step, size in zip(extents, strides, sizes)]
-    return _same(side["auto_pad"], totals)
-
-
-def _windows(
-    pads: Pads, extents: Sequence[int], strides: Pads, sizes: Sequence[int]
-) -> list[tuple[int, int]]:
+def _windows(pads: Pads, geometry: Geometry, sizes: Sequence[int]) -> list[tuple[int, int]]:
     """Where the windows start on each axis, and how many there are. Padding that none reaches is moot."""
-    axes = zip(pads, pads[len(sizes) :], extents, strides, sizes)
+    axes = zip(pads, pads[geometry.rank :], geometry.extents, geometry.strides, sizes)
     return [(begin, (begin + size + end - extent) // stride) for begin, end, extent, stride, size in axes]
 
 
@@ -149,26 +125,16 @@ def _described(side: Mapping[str, Any], pads: Pads) -> str:
 
 
 def _cropping_differences(
-    ours: Mapping[str, Any],
-    theirs: Mapping[str, Any],
-    extents: Sequence[int],
-    strides: Pads,
-    sizes: Sequence[int | None],
+    ours: Mapping[str, Any], theirs: Mapping[str, Any], geometry: Geometry
 ) -> Iterator[Difference]:
     """A transposed conv's pads crop its output, and output padding gives some of the end back."""
-    rank = len(extents)
+    rank = geometry.rank
     sides = []
     for side in (ours, theirs):
         extra = tuple(side.get("output_padding") or (0,) * rank)
-        pads, auto_pad = _stated_pads(side, rank), side.get("auto_pad", "")
-        if shape := side.get("output_shape"):
-            if None in sizes:
-                yield Difference("the output shape", tuple(shape), "not fixed")
-                return
-            axes = zip(strides, sizes, extra, extents, shape[-rank:])
-            pads = _same(auto_pad, [s * ((n or 1) - 1) + more + k - out for s, n, more, k, out in axes])
-        elif auto_pad.startswith("SAME"):
-            pads = _same(auto_pad, [max(0, more + k - s) for more, k, s in zip(extra, extents, strides)])
+        if (pads := geometry.pads(side)) is None:
+            yield Difference("the output shape", tuple(side["output_shape"]), "not fixed")
+            return
         sides.append((pads, extra, (*pads[:rank], *(end - more for end, more in zip(pads[rank:], extra)))))
     (our_pads, our_extra, our_crop), (their_pads, their_extra, their_crop) = sides
     if our_crop != their_crop:

@@ -15,7 +15,7 @@ from converter.layers.flow.values import ABSENT, Flow, Op, Value
 from converter.reader import Function, Graph, Model, Node, ValueInfo
 from converter.reader.catalog import as_tensor
 from converter.reader.graph import AttributeReference
-from converter.tensor import Entry, Tensor
+from converter.tensor import Entry, Shape, Tensor
 
 _DEEPEST_CALL = 64
 _MOST_INLINED_OPS = 2_000_000
@@ -31,10 +31,12 @@ class _Place(NamedTuple):
     top_level: bool = True
 
 
-def build_flow(model: Model) -> Flow:
+def build_flow(model: Model, input_shapes: Mapping[str, Shape] | None = None) -> Flow:
     builder = _Builder(model)
     builder.add_graph(model.graph, _Place(ChainMap(), {}))
     flow = builder.flow
+    for value in flow.inputs:
+        value.shape = (input_shapes or {}).get(value.name, value.shape)
     lower_quantised(flow)
     for index, op in enumerate(flow.ops):
         op.index = index

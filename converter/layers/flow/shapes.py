@@ -39,6 +39,7 @@ _ARITHMETIC = {
     "Div": operator.floordiv,
     "Mod": operator.mod,
 }
+_TESTS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "IsNaN", "IsInf")
 _MOST_DIMS = 64
 
 
@@ -105,6 +106,16 @@ def _dims(op: Op) -> Sequence[Dim] | None:
     return None
 
 
+def _stated_shape(value: Value) -> Dims:
+    """The shape that a value holds, or as many unknown lengths."""
+    if value.dims is None and not value.constant:
+        (rank,) = known(value)
+        if not isinstance(rank, int) or rank > _MOST_DIMS:
+            raise ValueError("the rank is unknown")
+        return (None,) * rank
+    return tuple(_elements(value))
+
+
 def _broadcast(*shapes: Dims) -> Dims:
     def merged(dims: tuple[Dim, ...]) -> Dim:
         others = [dim for dim in dims if dim != 1] or [1]
@@ -144,7 +155,7 @@ def _windows(op: Op) -> Dims:
 def _reshape(op: Op) -> Dims:
     before, target = op.input(0).shape, op.input(1)
     if target and target.dims is None and not target.constant:
-        return (None,) * known(target)[0]  # type: ignore[operator]
+        return _stated_shape(target)
     shape = list(op.setting("shape", 1) or ())
     if not op.attributes.get("allowzero"):
         shape = [(before[axis] if before else None) if dim == 0 else dim for axis, dim in enumerate(shape)]
@@ -279,11 +290,14 @@ _RULES: dict[str, Callable[[Op], Dims]] = {
     **dict.fromkeys(["MatMul", "Gemm", "FusedGemm"], _matmul),
     **dict.fromkeys(["LSTM", "GRU", "RNN"], _recurrent),
     **dict.fromkeys(["Resize", "Upsample"], _resize),
+    **dict.fromkeys(_TESTS, lambda op: _broadcast(*map(known, op.inputs))),
     "Concat": _concat,
-    "Expand": lambda op: _broadcast(known(op.input(0)), tuple(_elements(op.input(1)))),
+    "ConstantOfShape": lambda op: _stated_shape(op.input(0)),
+    "Expand": lambda op: _broadcast(known(op.input(0)), _stated_shape(op.input(1))),
     "Flatten": _flatten,
     "Gather": _gather,
     "Pad": _pad,
+    "Range": lambda op: (None,),
     "Reshape": _reshape,
     "Shape": lambda op: (len(_elements(op.output)),),
     "Slice": _slice,

@@ -9,7 +9,7 @@ from converter.layers.flow.shapes import SAME_SHAPE
 from converter.layers.kinds import Found
 from converter.layers.kinds.recurrent import DEFAULT_ACTIVATIONS
 from converter.layers.layer import CONVS, NORMS, RECURRENT
-from converter.layers.padding import explicit_pads, same_pads
+from converter.layers.padding import SAME, Geometry
 from converter.mapping.layouts import Layout
 from converter.reader.convs import CONV_WEIGHT_INPUT
 from converter.text import counted, elide, listed
@@ -80,9 +80,14 @@ def _reads_unflattened(use: Found) -> bool:
 
 
 def _padding(layer: Layer, layout: Layout) -> Iterator[str]:
-    pads = explicit_pads(layer)
+    geometry = Geometry(layer)
+    pads = geometry.pads(layer.attributes)
     mode = layer.attributes["auto_pad"]
-    is_same = mode == "SAME_UPPER" if pads is None else pads == same_pads(layer)
+    is_same = (
+        mode == "SAME_UPPER"
+        if pads is None
+        else pads == geometry.pads({**layer.attributes, **SAME, "output_shape": None})
+    )
     if layout.offers_same and is_same:
         if layout.default_padding != "same" and (pads is None or any(pads)):
             yield 'padding "same"'

@@ -16,10 +16,6 @@ def geometry(rank: int, strides: Any, dilations: Any, group: int = 1) -> dict[st
     return {"strides": per_axis(strides, rank), "dilations": per_axis(dilations, rank), "group": group}
 
 
-def extents(kernel: Sequence[int], dilations: Sequence[int]) -> list[int]:
-    return [(size - 1) * step + 1 for size, step in zip(kernel, dilations)]
-
-
 def named_padding(name: str, spans: Sequence[int]) -> dict[str, Any]:
     """`spans` are the dilated kernel's extents."""
     name, zeros = name.lower(), (0,) * len(spans)

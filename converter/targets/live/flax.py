@@ -12,6 +12,7 @@ from flax import nnx
 from flax.traverse_util import unflatten_dict
 
 from converter.layers.layer import CONVS, RECURRENT
+from converter.layers.padding import extents
 from converter.mapping.target import Module
 from converter.targets.live import convs
 from converter.targets.live.base import LiveModel, Survey
@@ -140,7 +141,7 @@ def _conv_attributes(module: Any, transposed: bool) -> dict[str, Any]:
     rank = len(kernel)
     group = getattr(module, "feature_group_count", 1)
     attributes = convs.geometry(rank, module.strides, module.kernel_dilation, group)
-    spans = convs.extents(kernel, attributes["dilations"])
+    spans = extents(kernel, attributes["dilations"])
     if not transposed:
         attributes["input_dilations"] = convs.per_axis(module.input_dilation, rank)
     if not isinstance(padding, str):

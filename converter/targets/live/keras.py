@@ -13,6 +13,7 @@ from keras import layers
 
 from converter.errors import ConfigError, WeightportError
 from converter.layers.layer import CONVS
+from converter.layers.padding import extents
 from converter.mapping.target import Module
 from converter.reader import Model
 from converter.targets.inputs import arrangements, make_inputs
@@ -23,6 +24,7 @@ from converter.tensor import Array
 from converter.text import Namer
 
 _DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
+_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
 _KINDS = {
     "conv": (layers.Conv1D, layers.Conv2D, layers.Conv3D, *_DEPTHWISE),
     "conv_transpose": (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose),
@@ -72,6 +74,9 @@ class KerasModel(LiveModel):
         survey, seen = Survey(), set()
         namer = Namer(survey.parameters)
         for path, layer in _walk(self.model, "", set()):
+            if isinstance(layer, _SEPARABLE):
+                _add_separable(survey, path, layer)
+                continue
             for name, variable in _own_variables(layer):
                 if id(variable) not in seen:
                     seen.add(id(variable))
@@ -100,7 +105,8 @@ class KerasModel(LiveModel):
 
     def _forward(self, inputs: Mapping[str, Any], watch: Watcher | None) -> Any:
         with ExitStack() as stack, keras.StatelessScope():
-            for path, layer in self.survey.objects.items():
+            # A separable conv is watched twice, and the wrapper that is put on last reports first.
+            for path, layer in reversed(self.survey.objects.items()):
                 if watch:
                     stack.enter_context(replaced(layer, "call", _watched(layer.call, path, watch)))
             return self._call(inputs)
@@ -194,6 +200,21 @@ def _own_variables(layer: Any) -> list[tuple[str, Any]]:
     return [(names.get(id(v), v.name) if v.name.startswith("variable") else v.name, v) for v in variables]
 
 
+def _add_separable(survey: Survey, path: str, layer: Any) -> None:
+    """In ONNX, it is two convs."""
+    depthwise = _conv_attributes(layer, transposed=False) | {"group": layer.depthwise_kernel.shape[-2]}
+    pointwise = {"channels_last": depthwise["channels_last"]}
+    for part, module, variables in (
+        ("depthwise", Module("conv", depthwise, "depthwise"), {"kernel": layer.depthwise_kernel}),
+        ("pointwise", Module("conv", pointwise), {"kernel": layer.pointwise_kernel, "bias": layer.bias}),
+    ):
+        own = joined(path, part)
+        survey.modules[own], survey.objects[own] = module, layer
+        for name, variable in variables.items():
+            if variable is not None:
+                survey.add(joined(own, name), variable, variable, optional=False)
+
+
 def _kind(layer: Any) -> str | None:
     return next((kind for kind, classes in _KINDS.items() if isinstance(_cell(layer), classes)), None)
 
@@ -219,7 +240,7 @@ def _conv_attributes(layer: Any, transposed: bool) -> dict[str, Any]:
     group = layer.kernel.shape[-2] if isinstance(layer, _DEPTHWISE) else getattr(layer, "groups", 1)
     attributes = convs.geometry(rank, layer.strides, layer.dilation_rate, group)
     attributes["channels_last"] = layer.data_format == "channels_last"
-    spans = convs.extents(layer.kernel_size, attributes["dilations"])
+    spans = extents(layer.kernel_size, attributes["dilations"])
     if not transposed:
         return attributes | convs.named_padding(layer.padding, spans)
     axes = zip(spans, attributes["strides"], layer.output_padding or (None,) * rank)

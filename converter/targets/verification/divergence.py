@@ -13,7 +13,7 @@ import numpy as np
 
 from converter.layers import Layer
 from converter.layers.layer import CONVS, RECURRENT
-from converter.layers.padding import explicit_pads
+from converter.layers.padding import Geometry
 from converter.targets.live import LiveModel, Observation
 from converter.targets.settings import differences
 from converter.targets.verification.result import Divergence
@@ -119,7 +119,7 @@ class Search:
         if found:
             return Divergence(path, node, str(found[0]))
         is_padded = call.input.size != values.arrays[layer.input].size
-        pads = (explicit_pads(sized) or ()) if is_padded else ()
+        pads = (Geometry(sized).pads(sized.attributes) or ()) if is_padded else ()
         if is_padded and not values.same_order(layer.input, call.input, pads):
             return Divergence(path, node, f"the padding before it should be {list(pads)}")
         if layer.kind == "linear" and call.input.ndim == 2 and not values.same_order(layer.input, call.input):

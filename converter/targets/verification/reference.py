@@ -49,7 +49,7 @@ def _run(model: Model, inputs: Mapping[str, Array], exposed: Sequence[str]) -> d
     options.log_severity_level = _FATAL_ONLY
     # The graph as written is the truth: some optimisations approximate.
     options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    data, folder = _source(model)
+    data, folder = model.data, model.folder
     source: str | bytes
     if model.path and not exposed and not isinstance(data, bytes):
         source = model.path
@@ -67,13 +67,6 @@ def _run(model: Model, inputs: Mapping[str, Array], exposed: Sequence[str]) -> d
         shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
         cause = elide(" ".join(str(error).split()), 400)
         raise ModelError(f"{model.label}: onnxruntime cannot run it on {shapes}: {cause}{_ADVICE}") from error
-
-
-def _source(model: Model) -> tuple[Any, str | None]:
-    """The model's binary form, and the folder of its external data."""
-    if not model.nodes:
-        raise ModelError(f"{model.label}: the graph has no nodes to run")
-    return model.nodes[0]._source[0], model._external._folder
 
 
 def _more_outputs(names: Sequence[str]) -> bytes:

@@ -213,3 +213,33 @@ def test_minilm_into_transformers(stripped, tmp_path):
     converter.load_into(model, path)
     assert all(np.array_equal(value.numpy(), truth[key]) for key, value in model.state_dict().items())
     assert stripped or converter.verify(path, model)
+
+
+def test_a_keras_model_that_pads_for_itself_and_has_a_separable_conv(tmp_path):
+    """The ONNX model leaves the image's size open, so the explicit padding shows only in a run."""
+    import keras
+
+    torch.manual_seed(0)
+    conv = torch.nn.Conv2d
+    source = torch.nn.Sequential(
+        conv(3, 4, 3, 2, 1), conv(4, 8, 3, 1, 1, groups=4, bias=False), conv(8, 5, 1)
+    )
+    path, images = tmp_path / "model.onnx", IMAGES[..., :9, :12]
+    sizes = {"input_names": ["x"], "dynamic_axes": {"x": {2: "height", 3: "width"}}}
+    torch.onnx.export(source, (torch.from_numpy(images),), path, dynamo=False, **sizes)
+
+    def build(padding):
+        return keras.Sequential(
+            [
+                keras.Input((None, None, 3)),
+                keras.layers.ZeroPadding2D(padding),
+                keras.layers.Conv2D(4, 3, strides=2),
+                keras.layers.SeparableConv2D(5, 3, padding="same", depth_multiplier=2),
+            ]
+        )
+
+    converter.load_into(model := build(1), path)
+    assert_close(np.moveaxis(model(np.moveaxis(images, 1, -1)), -1, 1), reference(path, images))
+    assert converter.verify(path, model)
+    with pytest.raises(converter.MatchError, match="padding is"):
+        converter.load_into(build(((0, 1), (0, 1))), path)
