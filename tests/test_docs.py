@@ -1,0 +1,104 @@
+"""Runs the manual's commands and snippets, page by page, in a folder that holds the files they name."""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+import converter
+from converter.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+# These need a cluster, the network or a plugin, and have tests of their own.
+ELSEWHERE = ("--scheduler", "hf://", ".flat", "--format flat")
+
+
+def blocks(page):
+    return BLOCK.findall(page.read_text(encoding="utf-8"))
+
+
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("samples")
+    (source,) = (code for _, code in blocks(ROOT / "docs/porting.md") if code.startswith("# my_model.py"))
+    (folder / "my_model.py").write_text(source)
+    build = runpy.run_path(folder / "my_model.py")["build"]
+    torch.manual_seed(0)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(build().eval(), (torch.randn(1, 3, 16, 16),), folder / "model.onnx", dynamo=False)
+    save_file(build().state_dict(), folder / "untrained.safetensors")
+    # The narrow ArcFace stands in for the full-size one.
+    shutil.copytree(ROOT / "examples/arcface", folder / "examples/arcface")
+    shutil.copy(ROOT / "examples/arcface/arcface_r50_narrow.onnx", folder / "w600k_r50.onnx")
+    for example in (folder / "examples/arcface").glob("*.py"):
+        example.write_text(example.read_text() + "\nr50 = narrow\n")
+    for copy in ("zoo/a/model.onnx", "zoo/b/net_fp32.onnx", "detectors/model.onnx"):
+        (folder / copy).parent.mkdir(parents=True)
+        shutil.copy(folder / "model.onnx", folder / copy)
+    return folder
+
+
+@pytest.fixture
+def workspace(samples, tmp_path, monkeypatch):
+    shutil.copytree(samples, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    own = [name for name in sys.modules if name.startswith(("examples", "my_model"))]
+    for name in own:
+        monkeypatch.delitem(sys.modules, name)
+    yield tmp_path
+    for name in [name for name in sys.modules if name.startswith(("examples", "my_model"))]:
+        del sys.modules[name]
+
+
+def prepare(page):
+    """The files that a page takes for granted."""
+    if page.name == "inspecting.md":
+        converter.convert("model.onnx", "model.safetensors")
+        converter.convert("model.onnx", "half.npz", dtype="float16")
+    if page.name == "verifying.md":
+        converter.convert("model.onnx", "model.safetensors", like="untrained.safetensors")
+    for language, code in blocks(page):
+        if language == "yaml" and "jobs:" in code:
+            Path("jobs.yaml").write_text(code)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_the_commands_and_snippets_run(page, workspace):
+    prepare(page)
+    names = {}
+    for language, code in blocks(page):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif language == "yaml" and "jobs:" not in code:
+            Path("snippet.yaml").write_text(code)
+            assert converter.convert(
+                "model.onnx", config="snippet.yaml", layout="pytorch", dry_run=True
+            ).plan.entries
+        elif language == "sh":
+            for line in code.splitlines():
+                command, *arguments = shlex.split(line, comments=True)
+                if command == "weightport" and not any(word in line for word in ELSEWHERE):
+                    assert main(arguments) == 0, line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.parametrize("command", ["convert", "inspect", "diff", "match", "verify", "batch"])
+def test_help_has_an_example(command, capsys):
+    with pytest.raises(SystemExit):
+        main([command, "--help"])
+    assert re.search(rf"examples?:\n  weightport {command} ", capsys.readouterr().out)
