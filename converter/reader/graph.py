@@ -164,8 +164,8 @@ class Graph:
         later: set[str] = set()
         for node in reversed(self.nodes):
             later.update(node.outputs)
-            later.discard("")
-            if not later.isdisjoint(node.reads()):
+            reads = node.reads() if node.subgraphs else node.inputs
+            if not later.isdisjoint(reads) and not later.isdisjoint(filter(None, reads)):
                 return self._sorted()
         return self.nodes
 

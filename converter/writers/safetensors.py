@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Collection, Mapping
-from typing import Any
+from functools import lru_cache
+from json.encoder import encode_basestring
 
 from converter.errors import OutputError
-from converter.tensor import DType
+from converter.tensor import DType, Shape
 from converter.writers.files import open_output
 from converter.writers.protocol import Contents, Writer
 
@@ -41,16 +42,14 @@ class SafetensorsWriter(Writer):
     def write(self, path: str, contents: Contents) -> None:
         # Widest type first, after a padded header, leaves every tensor aligned.
         tensors = dict(sorted(contents.tensors.items(), key=lambda item: -item[1].dtype.itemsize))
-        table: dict[str, Any] = {METADATA_KEY: dict(contents.metadata)}
+        metadata = json.dumps(dict(contents.metadata), separators=(",", ":"), ensure_ascii=False)
+        entries = [f'"{METADATA_KEY}":{metadata}']
         end = 0
         for name, tensor in tensors.items():
             start, end = end, end + tensor.size * tensor.dtype.itemsize
-            table[name] = {
-                "dtype": TYPE_CODES[tensor.dtype.name],
-                "shape": tensor.shape,
-                "data_offsets": (start, end),
-            }
-        header = json.dumps(table, separators=(",", ":"), ensure_ascii=False, check_circular=False).encode()
+            form = _form(tensor.dtype.name, tensor.shape)
+            entries.append(f'{encode_basestring(name)}:{{{form},"data_offsets":[{start},{end}]}}')
+        header = f"{{{','.join(entries)}}}".encode()
         header += b" " * (-len(header) % 8)
         if len(header) > MAX_HEADER_BYTES:
             raise OutputError(
@@ -60,3 +59,8 @@ class SafetensorsWriter(Writer):
             file.write(len(header).to_bytes(8, "little") + header)
             for _, block in contents.stream(tensors):
                 file.write(block)
+
+
+@lru_cache(maxsize=1024)
+def _form(dtype: str, shape: Shape) -> str:
+    return f'"dtype":"{TYPE_CODES[dtype]}","shape":[{",".join(map(str, shape))}]'

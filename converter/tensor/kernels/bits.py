@@ -33,17 +33,18 @@ def whole_varints(window: memoryview, keyed: bool) -> tuple[int, int]:
 def decode_varints(window: memoryview, itemsize: int, keyed: bool) -> Array:
     """The low `itemsize` bytes of each value."""
     data = np.frombuffer(window, np.uint8)
-    ends = np.flatnonzero(data < 0x80)
-    starts = ends[0::2] + 1 if keyed else np.concatenate(([0], ends[:-1] + 1))
+    is_start = np.empty(len(data), bool)
+    is_start[0] = True
+    np.less(data[:-1], 0x80, out=is_start[1:])
+    starts = np.flatnonzero(is_start)[1::2].copy() if keyed else np.flatnonzero(is_start)
     unsigned = np.dtype(f"u{itemsize}")
     byte = data.take(starts)
     numbers: Array = (byte & 0x7F).astype(unsigned)
     continues = byte >> 7
-    for shift in range(7, 8 * itemsize, 7):
+    for place, shift in enumerate(range(7, 8 * itemsize, 7), start=1):
         if not continues.any():
             break
-        starts += 1
-        byte = data.take(starts, mode="clip") * continues
+        byte = data[place:].take(starts, mode="clip") * continues
         numbers |= (byte & 0x7F).astype(unsigned) * unsigned.type(1 << shift)
         continues = byte >> 7
     return numbers
