@@ -21,6 +21,7 @@ _FUSED_OPS = ("Attention", "MultiHeadAttention", "GroupQueryAttention")
 _RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten"}
 _AROUND_SCORES = TRANSPARENT | BROADCASTING | _RESHAPES | {"Tanh"}
 _MOST_STEPS = 400
+_MOST_STEPS_AROUND_SCORES = 50
 _MOST_TRACED_ELEMENTS = 1 << 26
 
 
@@ -42,10 +43,13 @@ def find_feeds(network: Network) -> list[Feed]:
             feeds.append(Feed(after, "attention output", attention, None))
         if (packed := makers.get(result)) is not None and len(operands) < 3:
             sizes = attention.attributes.get("qkv_hidden_sizes") or [_outputs(packed) // 3] * 3
-            runs = (range(sum(sizes[:at]), sum(sizes[: at + 1])) for at in range(3))
-            feeds += [Feed(packed, role, attention, rows) for role, rows in zip(ATTENTION_ROLES, runs)]
+            feeds += [
+                Feed(packed, role, attention, _run(sizes, at)) for at, role in enumerate(ATTENTION_ROLES)
+            ]
+        if len(operands) != len(ATTENTION_ROLES):
+            continue
         trails = [_trail(operand, makers) for operand in operands]
-        for role, (passed, steps) in zip(ATTENTION_ROLES, trails if len(trails) == 3 else ()):
+        for role, (passed, steps) in zip(ATTENTION_ROLES, trails):
             feeds += [Feed(use, role, attention, None) for use in passed[:-1]]
             if passed and passed[-1].layer.kind in (*CONVS, "linear"):
                 shared = sum(other[-1:] == passed[-1:] for other, _ in trails) > 1
@@ -77,7 +81,7 @@ def _behind(value: Value, *types: str) -> Op | None:
         op = value.producer
         if op and op.type in types:
             return op
-        if op and op.type in _AROUND_SCORES and len(queue) < _MOST_STEPS // 8:
+        if op and op.type in _AROUND_SCORES and len(queue) < _MOST_STEPS_AROUND_SCORES:
             queue += op.inputs if op.type in BROADCASTING else op.inputs[:1]
     return None
 
@@ -125,8 +129,12 @@ def _selected_rows(use: Found, steps: Sequence[tuple[Op, Value]]) -> range | Non
 def _split_rows(count: int, split: Op, result: Value) -> range | None:
     """Where shapes are unknown, a split whose sizes add up to the layer's outputs is a split of those."""
     sizes = split.input(1).numbers() if split.input(1) else split.attributes["split"]
-    at = split.outputs.index(result)
-    return range(sum(sizes[:at]), sum(sizes[: at + 1])) if sum(sizes) == count else None
+    return _run(sizes, split.outputs.index(result)) if sum(sizes) == count else None
+
+
+def _run(sizes: Sequence[int], at: int) -> range:
+    """The rows of one of several parts that lie end to end."""
+    return range(sum(sizes[:at]), sum(sizes[: at + 1]))
 
 
 def _step(op: Op, result: Value, numbers: Array) -> Array:

@@ -12,6 +12,13 @@ def mask_of(numbers: Iterable[int]) -> int:
     return mask
 
 
+def union(masks: Iterable[int]) -> int:
+    whole = 0
+    for mask in masks:
+        whole |= mask
+    return whole
+
+
 def lowest(mask: int) -> int:
     return (mask & -mask).bit_length() - 1
 

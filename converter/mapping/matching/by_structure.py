@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from converter.layers.flow import Value
 from converter.layers.layer import NORMS
 from converter.mapping.matching import vocabulary
 from converter.mapping.matching.ancestry import nearest
-from converter.mapping.matching.bits import lowest, mask_of, members
+from converter.mapping.matching.bits import lowest, mask_of, members, union
 from converter.mapping.matching.evidence import Evidence
 from converter.mapping.matching.hierarchy import Branch, Family, Hierarchy
 from converter.mapping.matching.numbering import Numbering, Precedence
@@ -92,9 +93,7 @@ class StructureMatcher:
     ) -> Solution | None:
         """A state is: the free destinations, the last one filled, and whether it needs its folded norm."""
         problem, evidence = self._problem, self._evidence
-        everything = 0
-        for mask in set(allowed):
-            everything |= mask
+        everything = union(set(allowed))
         needs, blocks, deviations = precedence
 
         def moves(
@@ -115,13 +114,10 @@ class StructureMatcher:
                     continue
                 left = free & ~(1 << index)
                 cost = evidence.cost(source.index, index) + self._cost_in_place(source, index, last, left)
-                if (
-                    enclosures
-                    and "pre-norm" in source.roles
-                    and enclosures[index]
-                    and not enclosures[index][0] & left
-                ):
-                    cost += _CUT_OFF_NORM
+                if "pre-norm" in source.roles and enclosures and enclosures[index]:
+                    innermost = enclosures[index][0]
+                    if not innermost & left:
+                        cost += _CUT_OFF_NORM
                 owes = problem.owes_norm(source, problem.destinations[index])
                 yield cost, (left, index, owes), Pairing(source.index, index, owed or not source.folded_into)
 
@@ -147,21 +143,13 @@ class StructureMatcher:
         holder = {index: source for source, index in place.items()}
         # A norm right after a layer goes where that layer goes.
         outputs = {source.use.output for source in sources}
-        leaders = mask_of(
-            at
-            for at in place
-            if not (
-                sources[at].layer.kind in (*NORMS, "prelu")
-                and (sources[at].folded_into or sources[at].use.input in outputs)
-            )
-        )
+        leaders = mask_of(at for at in place if not _follows_a_layer(sources[at], outputs))
         for at in members(leaders):
             source, own = sources[at], place[at]
-            for other in (
-                members(leaders & ~(source.ancestors | source.descendants | 1 << at))
-                if allowed[at] != 1 << own
-                else ()
-            ):
+            if allowed[at] == 1 << own:
+                continue
+            parallel = leaders & ~(source.ancestors | source.descendants | 1 << at)
+            for other in members(parallel):
                 theirs = place[other]
                 if not (allowed[at] >> theirs & allowed[other] >> own & 1):
                     continue
@@ -184,24 +172,30 @@ class StructureMatcher:
         return self._tree.contents(modules[0]) == self._tree.contents(modules[1])
 
 
+def _follows_a_layer(source: Source, layer_outputs: Collection[Value]) -> bool:
+    is_channelwise = source.layer.kind in (*NORMS, "prelu")
+    return is_channelwise and (source.folded_into is not None or source.use.input in layer_outputs)
+
+
 def _execution_orders(sources: Sequence[Source]) -> list[list[int]]:
     """The file's order, and the orders that take the longest or the shortest of parallel branches first."""
     ancestors = [source.ancestors for source in sources]
     orders = [list(range(len(sources)))]
+
+    def by_length(branches: int, sign: int) -> list[int]:
+        ends = nearest(branches, ancestors)
+        return sorted(ends, key=lambda at: (sign * ancestors[at].bit_count(), -sign * at))
+
     for sign in (1, -1):
         order, done = [], 0
-        stack = [(at, False) for at in nearest((1 << len(sources)) - 1, ancestors)]
-        stack.sort(key=lambda item: (sign * ancestors[item[0]].bit_count(), -sign * item[0]))
+        stack = [(at, False) for at in by_length((1 << len(sources)) - 1, sign)]
         while stack:
             at, is_ready = stack.pop()
             if is_ready:
                 order.append(at)
             elif not done >> at & 1:
                 done |= 1 << at
-                parents = sorted(
-                    nearest(ancestors[at], ancestors),
-                    key=lambda up: (sign * ancestors[up].bit_count(), -sign * up),
-                )
+                parents = by_length(ancestors[at], sign)
                 stack += [(at, True), *((parent, False) for parent in parents)]
         if order not in orders:
             orders.append(order)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from math import prod
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from converter.layers.layer import KINDS, NORMS, RECURRENT
 from converter.mapping.layouts import Layout
@@ -48,8 +48,8 @@ class Destination:
         self.kinds: set[str] = set(KINDS)
         self.forms: list[Form] = []
         self.roles = vocabulary.roles(path)
-        if level is not None:
-            self.roles = self.roles | {"backward"} if reverse else self.roles
+        if level is not None and reverse:
+            self.roles.add("backward")
         self.reverse = reverse
         self.part: str | None = None
         self.is_transposed = False
@@ -58,10 +58,19 @@ class Destination:
     @property
     def label(self) -> str:
         """What a config calls it."""
-        level = "" if self.level is None or not (self.level or self.reverse) else f".{self.level}"
-        return (
-            self.path + level + (".backward" if self.reverse else "") + (f".{self.part}" if self.part else "")
-        )
+        label = self.path
+        if self.level is not None and (self.level or self.reverse):
+            label += f".{self.level}"
+        if self.reverse:
+            label += ".backward"
+        if self.part:
+            label += f".{self.part}"
+        return label
+
+    @property
+    def stated(self) -> Mapping[str, Any]:
+        """The settings of a live module. A template has none."""
+        return self.module.attributes if self.module else {}
 
     @property
     def segments(self) -> list[str]:
@@ -93,14 +102,7 @@ def is_by_position(target: Target) -> bool:
 def group_slots(target: Target, layout: Layout) -> tuple[list[Destination], list[Slot]]:
     """The layers, and the slots that are in none."""
     by_position = is_by_position(target)
-    cells = {
-        gate[1]
-        for slot in target.slots
-        if (gate := _GATE.fullmatch(slot.name)) and gate[2].startswith(("h", "dense_h"))
-    }
-    cells |= {
-        path for path, _, name in (slot.name.rpartition(".") for slot in target.slots) if name in _CELL_NAMES
-    }
+    cells = _recurrent_cells(target)
     separable = _separable_halves(target) if by_position else {}
     found: dict[tuple[str, int | None, bool], Destination] = {}
     loose = []
@@ -108,12 +110,9 @@ def group_slots(target: Target, layout: Layout) -> tuple[list[Destination], list
         path, _, name = separable.get(slot.name, slot.name).rpartition(".")
         level, reverse, recurrent = None, False, True
         if stacked := _STACKED.fullmatch(slot.name):
-            path, name, level, reverse = (
-                stacked[1],
-                stacked[2],
-                stacked[3] and int(stacked[3]),
-                bool(stacked[4]),
-            )
+            path, name = stacked[1], stacked[2]
+            level = int(stacked[3]) if stacked[3] else None
+            reverse = bool(stacked[4])
         elif (gate := _GATE.fullmatch(slot.name)) and gate[1] in cells:
             path, name = gate[1], gate[2]
         elif path not in cells:
@@ -121,12 +120,12 @@ def group_slots(target: Target, layout: Layout) -> tuple[list[Destination], list
             if joined := _JOINED.fullmatch(slot.name):
                 path, name = joined[1], joined[2]
         role = name if recurrent or by_position or name == BATCH_COUNTER else _ROLE_OF.get(name)
-        key = (path, level if isinstance(level, int) else None, reverse)
+        key = (path, level, reverse)
         if role is None or (key in found and role in found[key].slots):
             loose.append(slot)
             continue
         if key not in found:
-            found[key] = Destination(path, _module_of(path, target), key[1], reverse)
+            found[key] = Destination(path, _module_of(path, target), level, reverse)
         if role == BATCH_COUNTER:
             found[key].counter = slot
         else:
@@ -134,8 +133,22 @@ def group_slots(target: Target, layout: Layout) -> tuple[list[Destination], list
             found[key].kinds &= set(RECURRENT) if recurrent else _kinds_with(name, role, layout) or set(KINDS)
     for destination in found.values():
         _describe(destination, layout, by_position)
-        loose += [destination.counter] if destination.counter and not destination.slots else []
+        if destination.counter and not destination.slots:
+            loose.append(destination.counter)
     return [destination for destination in found.values() if destination.slots], loose
+
+
+def _recurrent_cells(target: Target) -> set[str]:
+    """The paths of the modules that hold a hidden-to-hidden matrix."""
+    cells = set()
+    for slot in target.slots:
+        gate = _GATE.fullmatch(slot.name)
+        if gate and gate[2].startswith(("h", "dense_h")):
+            cells.add(gate[1])
+        path, _, name = slot.name.rpartition(".")
+        if name in _CELL_NAMES:
+            cells.add(path)
+    return cells
 
 
 def _separable_halves(target: Target) -> dict[str, str]:

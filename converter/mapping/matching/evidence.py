@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import product
 
 from converter.layers.layer import CONVS, NORMS
 from converter.mapping.matching import vocabulary
@@ -14,15 +15,14 @@ from converter.mapping.matching.sources import Source
 from converter.mapping.matching.vocabulary import ATTENTION_ROLES, DIRECTION_ROLES
 
 # Costs. Facts about the dataflow outweigh habits of naming.
-_OTHER_SETTING, _SAME_ROLE, _OTHER_KIND, _SAME_FORK, _INVENTED_BIAS, _NUMBERED_SHORTCUT, _SHARED_WORD = (
-    16,
-    -8,
-    4,
-    -3,
-    2,
-    2,
-    -1,
-)
+_OTHER_SETTING = 16
+_OTHER_KIND = 4
+_INVENTED_BIAS = 2
+_NUMBERED_SHORTCUT = 2
+_SHARED_WORD = -1
+_SAME_FORK = -3
+_SAME_ROLE = -8
+
 _TELLING_ROLES = {
     *ATTENTION_ROLES,
     *DIRECTION_ROLES,
@@ -67,7 +67,7 @@ class Evidence:
         hint = vocabulary.hinted_kind(destination.path)
         if hint and hint != _FAMILY.get(source.layer.kind, source.layer.kind):
             yield _OTHER_KIND, ""
-        stated = destination.module.attributes if destination.module else {}
+        stated = destination.stated
         for name in ("strides", "dilations", "group", "groups"):
             if name in stated and stated[name] != source.layer.attributes.get(name, stated[name]):
                 yield _OTHER_SETTING, ""
@@ -110,13 +110,13 @@ class Evidence:
         left = {source.index: _source_path(source) for source in problem.sources if source.name is not None}
         right = {destination.index: destination.segments for destination in problem.destinations}
         best: dict[int, int] = {}
-        for cut_left, cut_right in ((a, b) for a in range(_DEEPEST_PREFIX) for b in range(_DEEPEST_PREFIX)):
+        for cut_left, cut_right in product(range(_DEEPEST_PREFIX), repeat=2):
             theirs = _by_name(right, cut_right)
             pairs = {at: theirs[name] for name, at in _by_name(left, cut_left).items() if name in theirs}
             pairs = {at: index for at, index in pairs.items() if problem.fits[at] >> index & 1}
-            if len(pairs) > len(best) and (
-                not (cut_left or cut_right) or len(pairs) > max(len(left) // 2, 1)
-            ):
+            is_uncut = cut_left == cut_right == 0
+            pairs_most = len(pairs) > max(len(left) // 2, 1)
+            if len(pairs) > len(best) and (is_uncut or pairs_most):
                 best = pairs
             if len(best) == len(left):
                 break

@@ -135,10 +135,15 @@ class Hierarchy:
                 earlier = later = 0
                 for (scale, rank), mask in at_rank.items():
                     own = ranks[scale]
-                    earlier |= mask if own is not None and rank < own else 0
-                    later |= mask if own is not None and rank > own else 0
-                for index in members(child.mask) if earlier & ~later else ():
-                    before[index] |= earlier & ~later
+                    if own is None:
+                        continue
+                    if rank < own:
+                        earlier |= mask
+                    elif rank > own:
+                        later |= mask
+                if only_earlier := earlier & ~later:
+                    for index in members(child.mask):
+                        before[index] |= only_earlier
         return before
 
     def parting(self, first: int, second: int) -> tuple[Branch, Branch] | None:

@@ -10,7 +10,9 @@ from converter.layers import Network
 from converter.layers.kinds import Found
 from converter.mapping.config import Config, LayerSetting
 from converter.mapping.matching import vocabulary
+from converter.mapping.matching.destinations import Destination
 from converter.mapping.matching.problem import Problem
+from converter.mapping.matching.sources import Source
 from converter.mapping.porting.selectors import Selectors
 from converter.mapping.rules import RuleIndex
 from converter.text import suggestion
@@ -75,26 +77,31 @@ def pinned_pairings(
         if setting is None:
             continue
         name = setting.batchnorm if source.folded_into or setting is norms.get(source.use) else setting.name
-        # A whole layer's name also stands for the target's parts of that name.
-        spellings = (
-            [f"{name}.{role}" for role in sorted(source.roles)] + [f"{name}.0.{source.part}", name]
-            if name
-            else []
-        )
-        destination = next(
-            filter(None, (by_name.get(vocabulary.tokens(spelling or "")) for spelling in spellings)), None
-        )
-        if name and destination is None:
+        if not name:
+            continue
+        destination = _named_destination(name, source, by_name)
+        if destination is None:
             known = (destination.label for destination in problem.destinations)
             problems.append(
                 f"{setting.where}: the target has no layer {name!r} that fits{suggestion(name, known)}"
             )
-        elif destination and not problem.fits[source.index] >> destination.index & 1:
+        elif not problem.fits[source.index] >> destination.index & 1:
             problems.append(f"{setting.where}: {source} does not fit {destination}")
-        elif destination:
+        else:
             pins[source.index] = destination.index
     twice = [index for index, count in Counter(pins.values()).items() if count > 1]
     problems += [f"the config gives {problem.destinations[index]} more than one layer" for index in twice]
     if problems:
         raise ConfigError(*problems)
     return pins
+
+
+def _named_destination(
+    name: str, source: Source, by_name: Mapping[tuple[str, ...], Destination]
+) -> Destination | None:
+    """A whole layer's name also stands for the target's parts of that name."""
+    parts = [f"{name}.{role}" for role in sorted(source.roles)]
+    for spelling in (*parts, f"{name}.0.{source.part}", name):
+        if destination := by_name.get(vocabulary.tokens(spelling)):
+            return destination
+    return None

@@ -23,19 +23,19 @@ def infer_layout(network: Network, target: Target) -> Layout:
     def written(layout: Layout) -> Iterator[tuple[str, tuple[int, ...], tuple[str, ...]]]:
         for layer in samples.values():
             for variant in (None, *layout.variants.get(layer.kind, ())):
+                if variant == "transposed":
+                    continue
                 with suppress(ValueError):
-                    for name, entry in (
-                        layout.parameters(layer, variant).items() if variant != "transposed" else ()
-                    ):
+                    for name, entry in layout.parameters(layer, variant).items():
                         yield name.rpartition(".")[2], entry.tensor.shape, entry.steps
 
     outputs = {layout: set(written(layout)) for name, layout in LAYOUTS.items() if name != "flax-linen"}
     scores = {}
     for layout, output in outputs.items():
-        names = {name for roles in layout.names.values() for name in roles.values()} | {
-            name for name, _, _ in output
-        }
-        names |= {BATCH_COUNTER} if layout.name == "pytorch" else set()
+        names = {name for roles in layout.names.values() for name in roles.values()}
+        names.update(name for name, _, _ in output)
+        if layout.name == "pytorch":
+            names.add(BATCH_COUNTER)
         shaped = {(name, shape) for name, shape, _ in output}
         scores[layout] = sum(name in names for name, _ in slots), sum(slot in shaped for slot in slots)
     best = [layout for layout in outputs if scores[layout] == max(scores.values())]

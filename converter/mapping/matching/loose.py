@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 from converter.errors import MatchError
 from converter.mapping.matching import vocabulary
+from converter.mapping.matching.config_text import as_flow, layer_line
 from converter.mapping.matching.problem import Problem
 from converter.mapping.matching.refusals import UNFILLED, UNUSED, listing, tie_message
 from converter.mapping.matching.solver import Pair
-from converter.mapping.matching.writing import LoosePair, as_flow, layer_line
+from converter.mapping.matching.writing import LoosePair
 from converter.mapping.patterns import literal_pattern
 from converter.mapping.target import Slot
 from converter.tensor import Shape, Tensor, ops
 
 _MASKED = -1e4
+
+
+class _Place(NamedTuple):
+    """Sorts slots. `module_start` is the first source that went into the slot's module."""
+
+    module_start: int
+    numbers: tuple[int, ...]
+    stem: tuple[str, ...]
 
 
 def pair_loose(
@@ -69,7 +80,8 @@ def _settle(
 
     by_name = {vocabulary.tokens(spelling): slot for slot in slots for spelling in (slot.key, slot.name)}
     for name in sorted(names, key=lambda name: name not in pins):
-        if (slot := by_name.get(vocabulary.tokens(pins.get(name, name)))) in slots and slot:
+        slot = by_name.get(vocabulary.tokens(pins.get(name, name)))
+        if slot is not None and slot in slots:
             yield take(name, slot, "set by the config" if name in pins else "same name")
     needed = [slot for slot in slots if not slot.optional]
     wanted = (
@@ -96,22 +108,21 @@ def _in_order(
         for depth in range(len(path)):
             starts.setdefault(tuple(path[:depth]), pair.source.index)
 
-    def place(slot: Slot) -> tuple[int, tuple[int, ...], tuple[str, ...]]:
+    def place(slot: Slot) -> _Place:
         path = vocabulary.segments(slot.name)
         depth = max(depth for depth in range(len(path)) if tuple(path[:depth]) in starts or not depth)
         stem, numbers = vocabulary.numbering(".".join(path[depth:]))
-        return starts.get(tuple(path[:depth]), 0), numbers, stem
+        return _Place(starts.get(tuple(path[:depth]), 0), numbers, stem)
 
     readers = problem.network.first_reader
     if not readers.keys() >= set(names):
         return
     names, slots = sorted(names, key=lambda name: readers[name].index), sorted(slots, key=place)
-    for (earlier, first), (later, second) in zip(
-        zip(names, map(place, slots)), zip(names[1:], map(place, slots[1:]))
-    ):
+    for (earlier, first), (later, second) in pairwise(zip(names, map(place, slots))):
         before, after = (problem.dataflow.ancestors(readers[name]) for name in (earlier, later))
         in_sequence = before != after and not before & ~after
-        if not in_sequence or (first[0] == second[0] and (first[1] == second[1] or first[2] != second[2])):
+        numbered_apart = first.stem == second.stem and first.numbers != second.numbers
+        if not in_sequence or (first.module_start == second.module_start and not numbered_apart):
             return
     yield from zip(names, slots)
 

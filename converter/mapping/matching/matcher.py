@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from converter.errors import MatchError
 from converter.layers import Network, find_layers
 from converter.layers.kinds import Found
-from converter.mapping.config import Config, load_config
+from converter.mapping.config import Config, LayerSetting, load_config
 from converter.mapping.layouts import LAYOUTS
+from converter.mapping.matching.config_text import as_yaml
 from converter.mapping.matching.hints import dropped_by_rules, pinned_pairings, read_settings
 from converter.mapping.matching.layout_choice import infer_layout
 from converter.mapping.matching.loose import pair_loose
 from converter.mapping.matching.problem import Problem
 from converter.mapping.matching.solver import Pair, solve
-from converter.mapping.matching.writing import ConfigWriter, as_yaml
+from converter.mapping.matching.writing import ConfigWriter, LoosePair
 from converter.mapping.porting.batch_norms import norms_after
 from converter.mapping.porting.selectors import Selectors
 from converter.mapping.target import Call, Target
@@ -69,6 +70,36 @@ def _match(network: Network, target: Target, config: Config) -> Match:
     gone = {*(use for use in dropped if isinstance(use, Found)), *folded}
     problem = Problem(network, selectors, target, layout, gone)
     calls = target.trace() if target.trace else None
+    pairs, loose = _pair(problem, settings, part_settings, dropped, calls)
+    dtype = config.dtype or _usual_dtype(target)
+    writer = ConfigWriter(problem, dtype, overrides=config.dtype is not None)
+    writer.add_layers(pairs)
+    writer.add_loose(loose)
+    writer.add_rules()
+    for use in network.uses:
+        selector = selectors.position[use]
+        is_folded_away = use in gone and use not in dropped
+        if selector not in writer.layers and not use.repeats and not is_folded_away:
+            why = "set by the config" if use in dropped else "it changes nothing, or is a tied copy"
+            writer.leave_out(selector, why)
+        elif use in settings and (flatten := settings[use].flatten) is not None:
+            writer.layers[selector]["flatten"] = list(flatten) if flatten else False
+    for name in network.loose:
+        if name not in writer.layers:
+            why = "set by the config" if name in dropped else "a mask, an index or a fixed number"
+            writer.leave_out(name, why)
+    data = _options(config, layout.name, dtype) | {"layers": writer.layers, "rules": writer.rules}
+    return Match(data, writer.evidence, pairs, calls)
+
+
+def _pair(
+    problem: Problem,
+    settings: Mapping[Found | str, LayerSetting],
+    part_settings: Mapping[tuple[Found | str, str], LayerSetting],
+    dropped: Collection[Found | str],
+    calls: Sequence[Call] | None,
+) -> tuple[list[Pair], list[LoosePair]]:
+    """The loose weights are tried even if the layers fail, so that one error has every problem."""
     loose_pins = {
         name: setting.name for name, setting in settings.items() if isinstance(name, str) and setting.name
     }
@@ -84,31 +115,17 @@ def _match(network: Network, target: Target, config: Config) -> Match:
         problems += error.problems
     if problems:
         raise MatchError(*problems)
-    dtype = config.dtype or _usual_dtype(target)
-    writer = ConfigWriter(problem, dtype, overrides=config.dtype is not None)
-    writer.add_layers(pairs)
-    writer.add_loose(loose)
-    writer.add_rules()
-    for use in network.uses:
-        selector = selectors.position[use]
-        if selector not in writer.layers and not use.repeats and use not in gone - dropped:
-            writer.leave_out(
-                selector, "set by the config" if use in dropped else "it changes nothing, or is a tied copy"
-            )
-        elif use in settings and settings[use].flatten is not None:
-            writer.layers[selector]["flatten"] = list(settings[use].flatten or ()) or False
-    for name in [name for name in network.loose if name not in writer.layers]:
-        writer.leave_out(
-            name, "set by the config" if name in dropped else "a mask, an index or a fixed number"
-        )
+    return pairs, loose
+
+
+def _options(config: Config, layout_name: str, dtype: DType | None) -> dict[str, Any]:
     options = {
-        "layout": layout.name,
+        "layout": layout_name,
         "dtype": dtype and dtype.name,
         "batchnorm_epsilon": config.batchnorm_epsilon,
         "fold_batchnorm": config.fold_batchnorm or None,
     }
-    data = {key: value for key, value in options.items() if value is not None}
-    return Match(data | {"layers": writer.layers, "rules": writer.rules}, writer.evidence, pairs, calls)
+    return {key: value for key, value in options.items() if value is not None}
 
 
 def _usual_dtype(target: Target) -> DType | None:

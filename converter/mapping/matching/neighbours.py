@@ -31,7 +31,8 @@ def settled_by_neighbours(problem: Problem, solution: Solution) -> dict[int, int
     for at, choices in options.items():
         if len(choices) > 1 and not problem.sources[at].folded_into:
             favoured = _named_alike(choices, neighbours.get(at, ()))
-            found |= {at: favoured[0].index} if len(favoured) == 1 else {}
+            if len(favoured) == 1:
+                found[at] = favoured[0].index
     claims = Counter(found.values())
     return {at: index for at, index in found.items() if claims[index] == 1}
 

@@ -120,8 +120,9 @@ def _alternate(ours: Sequence[int], theirs: Sequence[int]) -> bool:
 def _add_earlier(table: dict[int, int], modules: Sequence[Branch]) -> None:
     passed = 0
     for module in modules:
-        for index in members(module.mask) if passed else ():
-            table[index] = table.get(index, 0) | passed
+        if passed:
+            for index in members(module.mask):
+                table[index] = table.get(index, 0) | passed
         passed |= module.mask
 
 

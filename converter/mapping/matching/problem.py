@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import cache
 from math import prod
 
@@ -14,7 +14,7 @@ from converter.layers.layer import NORMS, RECURRENT
 from converter.mapping.layouts import Layout
 from converter.mapping.matching import vocabulary
 from converter.mapping.matching.ancestry import link
-from converter.mapping.matching.attention import find_feeds
+from converter.mapping.matching.attention import Feed, find_feeds
 from converter.mapping.matching.bits import mask_of, members
 from converter.mapping.matching.dataflow import Dataflow
 from converter.mapping.matching.destinations import Destination, Form, group_slots, is_by_position
@@ -53,15 +53,7 @@ class Problem:
         ]
         feeds = find_feeds(network)
         self.fused_orders = {use: fused_order(parts) for use, parts in feeds_of_fused(feeds).items()}
-        whole = {use: Source(use, selectors.position[use]) for use in network.uses}
-        for use, role in (
-            *self.dataflow.roles(),
-            *self.dataflow.sides(feeds),
-            *((feed.use, feed.role) for feed in feeds),
-        ):
-            whole[use].roles.add(role)
-        for use, norm in self.norms_after.items():
-            whole[norm].roles |= whole[use].roles & {"shortcut"}
+        whole = self._whole_sources(selectors, feeds)
         destinations, self.loose = group_slots(target, layout)
         if layout.name == "pytorch":
             mark_stored_matrices(network, destinations, self.loose)
@@ -70,10 +62,7 @@ class Problem:
         ]
         self.sources, self.destinations = unfuse(sources, destinations, feeds, layout)
         self._add_folded_norms()
-        for source in self.sources:
-            source.options = self._forms.of(source)
-            if "bias" in source.layer.tensors and self._is_tied(source):
-                source.options = source.options | self._forms.bias_alone(source)
+        self._add_options()
         self._set_aside_loose()
         self.fits = self._fitting()
         self._settle_spares()
@@ -96,21 +85,37 @@ class Problem:
             and not self._is_zero(source)
         )
 
+    def _whole_sources(self, selectors: Selectors, feeds: Sequence[Feed]) -> dict[Found, Source]:
+        """One source for each use of a layer, with the roles that it plays."""
+        whole = {use: Source(use, selectors.position[use]) for use in self.network.uses}
+        for use, role in (*self.dataflow.roles(), *self.dataflow.sides(feeds)):
+            whole[use].roles.add(role)
+        for feed in feeds:
+            whole[feed.use].roles.add(feed.role)
+        for use, norm in self.norms_after.items():
+            if "shortcut" in whole[use].roles:
+                whole[norm].roles.add("shortcut")
+        return whole
+
     def _add_folded_norms(self) -> None:
+        """If the target has more batch norms than the model, the exporter may have folded the others."""
         real = sum(source.layer.kind == "batch_norm" for source in self.sources)
-        wanted = sum(
-            "mean" in d.slots or (len(d.slots) == 4 and len(set(d.forms[0])) == 1) for d in self.destinations
-        )
+        wanted = sum(map(_looks_like_batch_norm, self.destinations))
+        if wanted <= real:
+            return
         sources, self.sources = self.sources, []
         for source in sources:
             self.sources.append(source)
-            if (
-                wanted > real
-                and batch_norms.can_absorb_norm(source.use)
-                and not source.part
-                and source.use not in self.norms_after
-            ):
+            could_hide_norm = batch_norms.can_absorb_norm(source.use) and source.use not in self.norms_after
+            if could_hide_norm and not source.part:
                 self.sources.append(source.folded_norm())
+
+    def _add_options(self) -> None:
+        for source in self.sources:
+            source.options = self._forms.of(source)
+            if "bias" in source.layer.tensors and self._is_tied(source):
+                # Not `|=`: layers that look alike share one dict.
+                source.options = source.options | self._forms.bias_alone(source)
 
     def _set_aside_loose(self) -> None:
         """What looks like a layer but fits none may be plain parameters, such as a scale for each channel."""
@@ -201,6 +206,12 @@ class Problem:
 
     def named(self, mask: int) -> list[str]:
         return [self.destinations[index].label for index in members(mask)]
+
+
+def _looks_like_batch_norm(destination: Destination) -> bool:
+    """Where parameters have no names, only a batch norm has four of one shape."""
+    slots = destination.slots
+    return "mean" in slots or (len(slots) == 4 and len(set(destination.forms[0])) == 1)
 
 
 def _directions(source: Source) -> list[Source]:

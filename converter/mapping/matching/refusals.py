@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
-from converter.mapping.matching.bits import lowest, mask_of, members
+from converter.mapping.matching.bits import lowest, mask_of, members, union
+from converter.mapping.matching.config_text import layer_line
 from converter.mapping.matching.problem import Problem
 from converter.mapping.matching.search import Solution
 from converter.mapping.matching.sources import Source
-from converter.mapping.matching.writing import layer_line
 from converter.text import listed
 
 UNUSED = "the target has no place for these ONNX weights"
@@ -25,12 +25,9 @@ def listing(heading: str, lines: Sequence[str]) -> str:
 
 def counts_agree(problem: Problem, allowed: Sequence[int]) -> bool:
     required = [mask for source, mask in zip(problem.sources, allowed) if not source.optional]
-    reachable = 0
-    for mask in set(allowed):
-        reachable |= mask
-    return all(required) and len(required) <= reachable.bit_count() == len(problem.destinations) <= len(
-        allowed
-    )
+    places = len(problem.destinations)
+    all_are_reachable = union(set(allowed)).bit_count() == places
+    return all(required) and all_are_reachable and len(required) <= places <= len(allowed)
 
 
 def leftovers(problem: Problem, allowed: Sequence[int], sure: Mapping[int, int]) -> Iterator[str]:
@@ -66,20 +63,27 @@ def _why_nowhere(problem: Problem, source: Source, allowed: Sequence[int]) -> st
             problem.layout.parameters(source.layer, None)
         except ValueError as error:
             return f": {error}"
-    for destination in problem.destinations if not problem.fits[source.index] else ():
-        theirs = destination.module.attributes.get("group") if destination.module else None
-        ours, weight = source.layer.attributes.get("group"), destination.slots.get("weight")
-        if (
-            ours
-            and theirs
-            and weight
-            and prod(weight.shape) * theirs == source.layer.tensors["weight"].tensor.size * ours
-        ):
-            return f": the group count is {ours} in the ONNX model but {theirs} in {destination.path!r}"
-    if source.use in problem.fused_orders and problem.fits[source.index] and not allowed[source.index]:
+    if not problem.fits[source.index]:
+        return _other_group_count(problem, source)
+    if source.use in problem.fused_orders and not allowed[source.index]:
         order = problem.fused_orders[source.use]
         rows = f"in the order {', '.join(order)}" if order else "interleaved, or cannot be traced"
         return f": its rows are {rows}; if your layer's are too, name it under `layers` in a config"
+    return ""
+
+
+def _other_group_count(problem: Problem, source: Source) -> str:
+    """Names a conv of the target that would fit but for its number of groups."""
+    ours = source.layer.attributes.get("group")
+    if not ours:
+        return ""
+    for destination in problem.destinations:
+        theirs = destination.stated.get("group")
+        weight = destination.slots.get("weight")
+        if not (theirs and weight):
+            continue
+        if prod(weight.shape) * theirs == source.layer.tensors["weight"].tensor.size * ours:
+            return f": the group count is {ours} in the ONNX model but {theirs} in {destination.path!r}"
     return ""
 
 

@@ -47,41 +47,46 @@ class _Solver:
 
     def pairs(self) -> list[Pair]:
         problem = self._problem
-        for method, search, names in (
-            self._attempts() if refusals.counts_agree(problem, self._allowed) else ()
-        ):
-            allowed = _pinned(self._allowed, names)
-            try:
-                solution = search(allowed)
-            except TooManyChoices:
-                raise MatchError(*refusals.open_choices(problem, allowed)) from None
-            if solution is None:
-                continue
-            hinted = settled_by_neighbours(problem, solution) if any(refusals.ties(problem, solution)) else {}
-            # Neighbours only choose among the cheapest answers.
-            if hinted and (narrowed := search(_pinned(allowed, hinted))) and narrowed.cost <= solution.cost:
-                solution = narrowed
-            if names and len(names) < len(solution.chosen) // 2:
-                # A few equal names can be a coincidence. If the structure speaks against them, it is a tie.
-                with suppress(TooManyChoices):
-                    if (unnamed := search(self._allowed)) and unnamed.cost < solution.cost:
-                        solution.possible.update(unnamed.possible)
-            if ties := list(refusals.ties(problem, solution)):
-                raise MatchError(*ties)
-            settled = {
-                **dict.fromkeys(hinted, "named like the layer next to it"),
-                **dict.fromkeys(names, "same name"),
-                **dict.fromkeys(self._pins, "set by the config"),
-            }
-            return [
-                Pair(
-                    problem.sources[at],
-                    problem.destinations[index],
-                    settled.get(at) or self._why(at, index, method),
-                )
-                for at, index, _ in sorted(solution.chosen)
-            ]
+        if refusals.counts_agree(problem, self._allowed):
+            for method, search, names in self._attempts():
+                if (pairs := self._attempt(method, search, names)) is not None:
+                    return pairs
         raise MatchError(*refusals.leftovers(problem, self._allowed, {**self._names, **self._pins}))
+
+    def _attempt(self, method: str, search: Search, names: Mapping[int, int]) -> list[Pair] | None:
+        """None if the sides do not fit this way. Raises MatchError if they fit in several."""
+        problem = self._problem
+        allowed = _pinned(self._allowed, names)
+        try:
+            solution = search(allowed)
+        except TooManyChoices:
+            raise MatchError(*refusals.open_choices(problem, allowed)) from None
+        if solution is None:
+            return None
+        hinted = settled_by_neighbours(problem, solution) if any(refusals.ties(problem, solution)) else {}
+        if hinted:
+            narrowed = search(_pinned(allowed, hinted))
+            # Neighbours only choose among the cheapest answers.
+            if narrowed and narrowed.cost <= solution.cost:
+                solution = narrowed
+        if names and len(names) < len(solution.chosen) // 2:
+            # A few equal names can be a coincidence. If the structure speaks against them, it is a tie.
+            with suppress(TooManyChoices):
+                unnamed = search(self._allowed)
+                if unnamed and unnamed.cost < solution.cost:
+                    solution.possible.update(unnamed.possible)
+        if ties := list(refusals.ties(problem, solution)):
+            raise MatchError(*ties)
+        settled = {
+            **dict.fromkeys(hinted, "named like the layer next to it"),
+            **dict.fromkeys(names, "same name"),
+            **dict.fromkeys(self._pins, "set by the config"),
+        }
+        pairs = []
+        for at, index, _ in sorted(solution.chosen):
+            why = settled.get(at) or self._why(at, index, method)
+            pairs.append(Pair(problem.sources[at], problem.destinations[index], why))
+        return pairs
 
     def _attempts(self) -> Iterator[tuple[str, Search, Mapping[int, int]]]:
         """Each kind of order is tried with the equal names first. They lose only if it rules them out."""

@@ -118,17 +118,19 @@ class Forms:
         kind = source.layer.kind
         takes_bias = kind in (*CONVS, "linear", *NORMS, *RECURRENT) and kind != "batch_norm"
         changes: list[tuple[bool | None, bool | None]] = [(None, None)]
-        changes += [("bias" not in source.layer.tensors, None)] if takes_bias else []
-        changes += [(None, False)] if kind == "batch_norm" and not source.folded_into else []
+        if takes_bias:
+            changes.append(("bias" not in source.layer.tensors, None))
+        if kind == "batch_norm" and not source.folded_into:
+            changes.append((None, False))
         for variant in (None, *self._layout.variants.get(kind, ())):
             for bias, keeps_affine in changes:
                 layer = changed(source.layer)
                 with suppress(ValueError, KeyError):
-                    for role in (
-                        ("weight", "bias") if keeps_affine is False else ("bias",) if bias is False else ()
-                    ):
-                        del layer.tensors[role]
-                    if bias:
+                    if keeps_affine is False:
+                        del layer.tensors["weight"], layer.tensors["bias"]
+                    elif bias is False:
+                        del layer.tensors["bias"]
+                    elif bias:
                         affine.set_bias(layer, True)
                     written = self._written(layer, source.part, variant)
                     shapes = {slot: shape for slot, (_, shape) in written.items()}

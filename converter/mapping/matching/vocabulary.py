@@ -97,7 +97,9 @@ def fused_roles(path: str) -> tuple[str, ...]:
         if re.fullmatch(r"w?[qkv]{2,3}", word) and len(set(word)) == len(word):
             return tuple(_ROLE_OF[letter] for letter in word.removeprefix("w"))
     spelt = tuple(_ROLE_OF[word] for word in leaf if _ROLE_OF.get(word) in ATTENTION_ROLES)
-    return spelt if len(spelt) > 1 else ATTENTION_ROLES if leaf == ("in", "proj") else ()
+    if len(spelt) > 1:
+        return spelt
+    return ATTENTION_ROLES if leaf == ("in", "proj") else ()
 
 
 def hinted_kind(path: str) -> str | None:
@@ -115,11 +117,14 @@ def tag(path: str) -> tuple[str, ...]:
 def ranks(segment: str) -> Sequence[int | None]:
     """Where a name stands on each scale."""
     own = words(segment)
-    found = []
-    for scale in _SCALES:
-        hits = [rank for rank, terms in enumerate(scale) if own & terms] or [
-            r for r, t in enumerate(scale) if "*" in t
-        ]
-        # `cross_attn` is first of all `cross`.
-        found.append(hits[0] if len(hits) == 1 else 1 if "cross" in own & set().union(*scale) else None)
-    return found
+    return [_rank(own, scale) for scale in _SCALES]
+
+
+def _rank(own: set[str], scale: Sequence[set[str]]) -> int | None:
+    hits = [rank for rank, terms in enumerate(scale) if own & terms]
+    if not hits:
+        hits = [rank for rank, terms in enumerate(scale) if "*" in terms]
+    if len(hits) == 1:
+        return hits[0]
+    # `cross_attn` is first of all `cross`.
+    return next((rank for rank in hits if "cross" in own & scale[rank]), None)

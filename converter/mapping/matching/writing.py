@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Mapping, Sequence
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converter.errors import MatchError
@@ -18,7 +16,6 @@ from converter.mapping.matching.sources import changed
 from converter.mapping.patterns import literal_pattern
 from converter.mapping.target import Slot
 from converter.tensor import DType, Shape
-from converter.text import printable
 
 if TYPE_CHECKING:
     from converter.mapping.matching.solver import Pair
@@ -65,10 +62,10 @@ class ConfigWriter:
             for pair in found:
                 if pair.source.folded_into:
                     setting["batchnorm"] = pair.destination.path
-                    setting["bias"] = ("bias" in pair.source.use.layer.tensors) != (
-                        setting.get("bias") is not None
-                    )
-                stated = pair.destination.module.attributes if pair.destination.module else {}
+                    had_bias = "bias" in pair.source.use.layer.tensors
+                    bias_changes = setting.get("bias") is not None
+                    setting["bias"] = had_bias != bias_changes
+                stated = pair.destination.stated
                 if pair.source.layer.kind == "batch_norm" and "epsilon" in stated:
                     setting["batchnorm_epsilon"] = stated["epsilon"]
                 self._wire(pair, setting)
@@ -80,7 +77,9 @@ class ConfigWriter:
             tensor = self._problem.network.loose[name].tensor
             self.layers[name], self.evidence[name] = {"name": slot.key}, evidence
             steps = self._steps(_Wire(slot.key, slot, () if axis_order else tensor.shape, tensor.dtype))
-            if steps := [*([{"transpose": axis_order}] if axis_order else []), *steps]:
+            if axis_order:
+                steps.insert(0, {"transpose": axis_order})
+            if steps:
                 self.rules.append({"from": literal_pattern(slot.key), "ops": steps})
 
     def leave_out(self, selector: str, why: str) -> None:
@@ -151,23 +150,12 @@ class ConfigWriter:
         steps = [
             self._steps(wire, fused=sum(other.slot is wire.slot for other in wires) > 1) for wire in wires
         ]
-        in_order = all(
-            (a.key != b.key or (a.rows and b.rows and a.rows.stop == b.rows.start))
-            and (a.slot is not b.slot or a.place + 1 == b.place)
-            for a, b in pairwise(wires)
-        )
-        runs = [
-            sum(a != b for a, b in pairwise(ends)) + 1
-            for ends in ([w.key for w in wires], [w.slot for w in wires])
-        ]
-        if not in_order or runs != [len(keys), len(slots)] or any(step != steps[0] for step in steps):
+        if not _lie_in_order(wires) or any(step != steps[0] for step in steps):
             raise MatchError(
                 f"{wires[0].slot.key!r} holds its query, key and value rows otherwise than the ONNX model"
             )
-        sources, targets = (
-            [literal_pattern(key) for key in keys],
-            [literal_pattern(slot.key) for slot in slots],
-        )
+        sources = [literal_pattern(key) for key in keys]
+        targets = [literal_pattern(slot.key) for slot in slots]
         rule: dict[str, Any] = {"from": sources if len(keys) > 1 else sources[0]}
         axis = output_axis(self._problem.layout)
         if len(keys) > 1:
@@ -177,46 +165,33 @@ class ConfigWriter:
                 "axis": axis,
                 "sizes": [sum(len(w.rows or ()) for w in wires if w.slot is slot) for slot in slots],
             }
-        return (
-            rule | ({"ops": steps[0]} if steps[0] else {}) | {"to": targets if len(slots) > 1 else targets[0]}
-        )
+        if steps[0]:
+            rule["ops"] = steps[0]
+        rule["to"] = targets if len(slots) > 1 else targets[0]
+        return rule
 
     def _steps(self, wire: _Wire, fused: bool = False) -> list[dict[str, Any]]:
         slot = wire.slot
-        steps: list[dict[str, Any]] = (
-            [] if fused or wire.shape == slot.shape else [{"reshape": list(slot.shape)}]
-        )
+        steps: list[dict[str, Any]] = []
+        if not fused and wire.shape != slot.shape:
+            steps.append({"reshape": list(slot.shape)})
         # The config's `dtype` leaves integers and scalars alone.
         will_be = self._dtype if self._dtype and wire.dtype.is_float and slot.shape else wire.dtype
         is_right = will_be == slot.dtype or (self._overrides and slot.dtype.is_float)
         return steps if is_right else [*steps, {"cast": slot.dtype.name}]
 
 
-def layer_line(selector: str, setting: Mapping[str, Any], comment: str) -> str:
-    short = setting["name"] if list(setting) == ["name"] else setting
-    return f"  {as_flow(selector)}: {as_flow(short)}  # {printable(comment)}"
+def _lie_in_order(wires: Sequence[_Wire]) -> bool:
+    """Whether joining the parameters and cutting the result gives each slot its rows."""
+    for first, second in pairwise(wires):
+        rows_go_on = first.rows and second.rows and first.rows.stop == second.rows.start
+        if first.key == second.key and not rows_go_on:
+            return False
+        if first.slot is second.slot and first.place + 1 != second.place:
+            return False
+    return _are_grouped([wire.key for wire in wires]) and _are_grouped([wire.slot for wire in wires])
 
 
-def as_yaml(data: Mapping[str, Any], evidence: Mapping[str, str], heading: str) -> str:
-    return "\n".join(_lines(data, evidence, heading)) + "\n"
-
-
-def _lines(data: Mapping[str, Any], evidence: Mapping[str, str], heading: str) -> Iterator[str]:
-    yield f"# {printable(heading)}"
-    yield from (f"{key}: {as_flow(value)}" for key, value in data.items() if key not in ("layers", "rules"))
-    yield "layers:"
-    for selector, setting in data["layers"].items():
-        yield layer_line(selector, setting, evidence[selector])
-    if data["rules"]:
-        yield "rules:"
-        yield from (f"  - {as_flow(rule)}" for rule in data["rules"])
-
-
-def as_flow(value: Any) -> str:
-    """PyYAML writes no comments, so the little that is needed is written here."""
-    if isinstance(value, Mapping):
-        return "{" + ", ".join(f"{key}: {as_flow(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list | tuple):
-        return f"[{', '.join(map(as_flow, value))}]"
-    is_plain = isinstance(value, str) and value != "null" and re.fullmatch(r"\w[\w./#-]*", value, re.ASCII)
-    return str(value) if is_plain else json.dumps(value)
+def _are_grouped(items: Sequence[object]) -> bool:
+    """Whether equal items all stand side by side."""
+    return len(list(groupby(items))) == len(set(items))
