@@ -24,6 +24,11 @@ def transposed(entry: Entry, order: Sequence[int] = (1, 0)) -> Entry:
     return Entry(tensor, entry.sources, entry.steps[:-1]) if undoes else entry.then(tensor, step)
 
 
+def is_only_transposed(entry: Entry) -> bool:
+    """Whether it is a matrix that the file holds the other way round, and otherwise as it is."""
+    return entry.steps == ("transpose [1, 0]",)
+
+
 def filled(like: Entry, value: float, shape: Sequence[int] | None = None) -> Entry:
     """A new tensor with the type of `like`, and with its shape unless one is given."""
     tensor = ops.full(like.tensor.shape if shape is None else tuple(shape), like.tensor.dtype, value)

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 
 from converter.layers.flow import Op
+from converter.layers.flow.values import PARAMETER_PATH
 from converter.reader import Model
 
 _SIGNATURE_ENTRY = re.compile(r"^(\w+): (?:PARAMETER|BUFFER) target='([^']*)'", re.MULTILINE)
 _LITERAL = re.compile(r"(?:^|/)Constant(?:OfShape)?(?:_\d+)?_output_0$")
-_PATH = re.compile(r"(?!\d+$)[\w.]+")
 
 
 class Traces:
@@ -49,8 +49,10 @@ class Traces:
         """Whether a constant certainly has the name that it had in the module's state dict."""
         if self.state:
             return name in self.state
-        is_traced = self._is_pytorch and reader.name.startswith("/") and _PATH.fullmatch(name) is not None
-        return is_traced and name.rpartition(".")[0] == self.scope(reader)
+        is_traced = self._is_pytorch and reader.name.startswith("/")
+        if not (is_traced and PARAMETER_PATH.fullmatch(name)):
+            return False
+        return name.rpartition(".")[0] == self.scope(reader)
 
     def is_made_up(self, name: str) -> bool:
         """Whether the exporter named a constant, as it does with the literals in a model's code."""

@@ -47,6 +47,12 @@ class Layer:
         self.input_shape: PartialShape | None = None
         self.top_level = True
 
+    def copy(self) -> Layer:
+        """A copy whose tensors and attributes can be replaced."""
+        other = Layer(self.kind, self.op_type, {})
+        vars(other).update(vars(self), tensors=dict(self.tensors), attributes=dict(self.attributes))
+        return other
+
     @property
     def sources(self) -> list[str]:
         return list(dict.fromkeys(source for entry in self.tensors.values() for source in entry.sources))

@@ -28,9 +28,7 @@ def account(model: Model, network: Network, neutral: set[str], traces: Traces) -
             continue
         if name in factors:
             reason = "used to dequantise"
-        elif not tensor.shape and not (
-            reader and tensor.dtype.is_float and traces.is_parameter(name, reader)
-        ):
+        elif not tensor.shape and not _is_float_parameter(name, tensor, reader, traces):
             reason = "rank-0 constant"
         elif name not in dequantized and _is_setting(name, tensor, reader):
             reason = "shape constant"
@@ -55,8 +53,12 @@ def _readings(network: Network, traces: Traces) -> tuple[set[str], dict[str, str
         if op.type in ("LSTM", "GRU", "RNN"):
             origins = (state.origin(TRANSPARENT | {"Expand", "Slice"}) for state in op.inputs[5:7])
             states.update(source for state in origins if state.constant for source in state.weight.sources)
-        for value in op.inputs if op.type not in SHAPE_READERS else ():
-            for source in value.constant.sources if value.constant else ():
+        if op.type in SHAPE_READERS:
+            continue
+        for value in op.inputs:
+            if not value.constant:
+                continue
+            for source in value.constant.sources:
                 network.first_reader.setdefault(source, op)
                 # A bias that onnxruntime moved into a fused operation is still its layer's alone.
                 if op in inside or op.node.domain:
@@ -76,6 +78,10 @@ def _name_before_merging(op: Op, value: Value, traces: Traces) -> str | None:
         return value.alias
     parameters = traces.parameters(op) if value.alias in traces.state else []
     return parameters[0] if len(parameters) == 1 and parameters[0] != value.alias else None
+
+
+def _is_float_parameter(name: str, tensor: Tensor, reader: Op | None, traces: Traces) -> bool:
+    return reader is not None and tensor.dtype.is_float and traces.is_parameter(name, reader)
 
 
 def _is_setting(name: str, tensor: Tensor, reader: Op | None) -> bool:

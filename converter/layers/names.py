@@ -122,7 +122,7 @@ def _name_attention_parts(uses: Sequence[Found], holders: dict[str, Found], trac
             by_scope.setdefault(traces.scope(use.ops[0]), []).append(use)
     for scope, members in by_scope.items():
         prefix = f"{scope}." if scope else ""
-        if (last := holders.get(f"{prefix}out_proj")) not in members[-1:] or last is None:
+        if holders.get(f"{prefix}out_proj") is not members[-1]:
             continue
         rows = [use.layer.tensors["weight"].tensor.shape[0] for use in members]
         parts = _ATTENTION_PARTS.get(tuple(count // max(rows[-1], 1) for count in rows[:-1]), ())
@@ -130,7 +130,9 @@ def _name_attention_parts(uses: Sequence[Found], holders: dict[str, Found], trac
             use.layer.named_by in (BY_SCOPE, BY_NODE) or use.layer.name.endswith("_proj_")
             for use in members[:-1]
         )
-        for use, part in zip(members, parts if unnamed else ()):
+        if not unnamed:
+            continue
+        for use, part in zip(members, parts):
             use.layer.name, use.layer.named_by = f"{prefix}{part}_proj_", BY_ATTENTION
 
 

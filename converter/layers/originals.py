@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from converter.layers.entries import filled, is_filled_with
+from converter.layers.entries import filled, is_filled_with, is_only_transposed
 from converter.layers.exporters import Traces
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS, RECURRENT
@@ -28,9 +28,9 @@ def _unmerge_aliases(use: Found, traces: Traces) -> None:
     foreign = [role for role, name in use.aliases.items() if name not in called_with]
     own = [name for name in called_with if name not in use.aliases.values()]
     if len(own) == len(foreign) and traces.state.issuperset(use.aliases.values()):
-        use.aliases.update(
-            zip(foreign, sorted(own, key=lambda name: name.endswith("bias") and len(own) == 2))
-        )
+        if len(own) == 2:
+            own.sort(key=lambda name: name.endswith("bias"))
+        use.aliases.update(zip(foreign, own))
 
 
 def _remove_added_affine(use: Found, traces: Traces) -> None:
@@ -38,7 +38,7 @@ def _remove_added_affine(use: Found, traces: Traces) -> None:
     roles = [role for role in NEUTRAL if role in tensors]
     added = [r for r in roles if _is_added(use, r, traces) and is_filled_with(tensors[r], NEUTRAL[r])]
     use.has_invented_affine = added == roles
-    if added == ["bias"] != roles and use.layer.kind == "layer_norm":
+    if added == ["bias"] and "weight" in roles and use.layer.kind == "layer_norm":
         use.neutral += tensors.pop("bias").sources
         del use.aliases["bias"]
 
@@ -56,7 +56,7 @@ def _is_custom_module(use: Found, traces: Traces) -> bool:
     if layer.kind in (*RECURRENT, "batch_norm") or any(len(e.sources) != 1 for e in layer.tensors.values()):
         return False
     # GPT-2's Conv1D is a linear layer whose weight is [in, out].
-    is_transposed = layer.kind == "linear" and layer.tensors["weight"].steps == ("transpose [1, 0]",)
+    is_transposed = layer.kind == "linear" and is_only_transposed(layer.tensors["weight"])
     is_unusual = is_transposed or not all(map(_STOCK_NAME.search, names))
     return is_unusual and all(traces.is_parameter(name, use.ops[0]) for name in names)
 
@@ -65,7 +65,10 @@ def _is_added(use: Found, role: str, traces: Traces) -> bool:
     """ONNX's norms must have a scale, so exporters give ones and zeros to a norm that had none."""
     if traces.state:
         # A constant may bear the name of another layer's equal parameter, so only the call itself tells.
-        given = max(len(traces.parameters(op)) for op in use.ops) - 2 * (use.layer.kind == "batch_norm")
+        given = max(len(traces.parameters(op)) for op in use.ops)
+        if use.layer.kind == "batch_norm":
+            given -= 2  # The mean and the variance.
+        is_given = given > list(NEUTRAL).index(role)
         is_one_call = len(set(map(traces.call, use.ops))) == 1
-        return is_one_call and given <= (role == "bias") and f"{use.layer.name}.{role}" not in traces.state
+        return is_one_call and not is_given and f"{use.layer.name}.{role}" not in traces.state
     return traces.is_made_up(use.aliases.get(role, ""))

@@ -31,7 +31,8 @@ class Geometry:
         """What these attributes mean for this layer; None if that depends on a size that is open."""
         mode, output = stated.get("auto_pad", ""), stated.get("output_shape")
         if not (output or mode.startswith("SAME")):
-            return tuple((mode != "VALID" and stated.get("pads")) or (0,) * 2 * self.rank)
+            pads = None if mode == "VALID" else stated.get("pads")
+            return tuple(pads or (0,) * 2 * self.rank)
         extra = stated.get("output_padding") or (0,) * self.rank
         totals = []
         for axis, (size, stride, extent) in enumerate(zip(sizes or self.sizes, self.strides, self.extents)):

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import operator
-import re
 from collections.abc import Callable, Sequence
 from math import prod
 
 from converter.layers.flow import quantisation
 from converter.layers.flow.rescaled import transpose
-from converter.layers.flow.values import MALFORMED, Flow, Op
+from converter.layers.flow.values import MALFORMED, PARAMETER_PATH, Flow, Op, Value
 from converter.reader.tensors import ONNX_DTYPES
 from converter.tensor import Tensor, ops
 
@@ -19,7 +18,6 @@ _ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "D
 # Their further inputs are settings, not weights.
 _ONE_WEIGHT = ("Reshape", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Expand", "CastLike")
 _REARRANGING = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split")
-_PARAMETER_PATH = re.compile(r"(?!\d+$)[\w.]+")
 
 
 def fold(op: Op, flow: Flow) -> bool:
@@ -46,16 +44,21 @@ def fold(op: Op, flow: Flow) -> bool:
         others = [other.weight for other in weights if other is not main]
         value.constant = main.weight if op.type == "Identity" else main.weight.merged(tensor, step, *others)
         value.shape, value.cost = tensor.shape, cost
-        # Exporters merge equal parameters, and give each its name back with an Identity.
-        is_path = _PARAMETER_PATH.fullmatch(value.name) and (
-            "." in value.name or op.name.startswith("Identity_")
-        )
-        renamed = bool(op.type == "Identity" and is_path)
-        value.alias, value.is_renamed = (value.name, True) if renamed else (main.alias, main.is_renamed)
+        if _restores_name(op, value):
+            value.alias, value.is_renamed = value.name, True
+        else:
+            value.alias, value.is_renamed = main.alias, main.is_renamed
         value.stored = main.stored if op.type in _REARRANGING else None
     if op.type == "DequantizeLinear":
         quantisation.record(flow, main, op.output.weight, quantisation.scheme_of(op))
     return True
+
+
+def _restores_name(op: Op, output: Value) -> bool:
+    """Exporters merge equal parameters, and give each its name back with an Identity."""
+    if op.type != "Identity" or not PARAMETER_PATH.fullmatch(output.name):
+        return False
+    return "." in output.name or op.name.startswith("Identity_")
 
 
 def slices(op: Op) -> list[tuple[int, slice]]:
@@ -116,7 +119,7 @@ def _cast(op: Op, tensor: Tensor) -> Tensor:
 
 
 def _arithmetic(op: Op, largest: Tensor) -> Tensor:
-    left, right = (value.weight.tensor for value in op.inputs)
+    left, right = _operands(op)
     small = right if largest is left else left
     fits = small.ndim <= largest.ndim and all(
         a in (1, b) for a, b in zip(small.shape[::-1], largest.shape[::-1])

@@ -5,15 +5,16 @@ A channels-last framework flattens a map in another order, so the weights behind
 
 from __future__ import annotations
 
-from converter.layers.flow import shapes
+from converter.layers.flow import op_types
+from converter.layers.flow.dims import axes_of, known, permutation, product
 from converter.layers.flow.values import MALFORMED, SHAPE_READERS, Dim, Dims, Op, Segment, Value
 
 UNKNOWN_SEGMENTS = (Segment(None, None),)
 
-_MAKERS = shapes.CONVOLUTIONS | shapes.POOLS | shapes.GLOBAL_POOLS
+_MAKERS = op_types.CONVOLUTIONS | op_types.POOLS | op_types.GLOBAL_POOLS
 _AXIS_KEEPERS = (
-    shapes.SAME_SHAPE
-    | shapes.BROADCASTING
+    op_types.SAME_SHAPE
+    | op_types.BROADCASTING
     | {"Concat", "Expand", "Pad", "Resize", "Slice", "Split", "Tile", "Upsample"}
 )
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -43,7 +44,7 @@ def track_feature_map(op: Op) -> None:
                 value.map_is_lost = True
                 value.segments = source.segments and UNKNOWN_SEGMENTS
     elif op.type in ("Reshape", "Flatten") and op.output.rank == 2 and (data.rank or 0) > 3:
-        image = data.origin(shapes.SAME_SHAPE)
+        image = data.origin(op_types.SAME_SHAPE)
         op.output.has_mixed_axes = image.producer is None and 1 not in (data.shape or ())[1:]
 
 
@@ -58,9 +59,9 @@ def _carry(op: Op, source: Value, value: Value) -> None:
         _reshape(op, source, value)
     elif op.type in _AXIS_KEEPERS:
         value.channel_axis = axis
-    elif op.type in ("Transpose", "Squeeze", "Unsqueeze", "Gather", *shapes.REDUCTIONS):
-        value.channel_axis = None if axis is None else _moved(op, axis, len(shapes.known(source)))
-        value.map_is_lost &= op.type not in shapes.REDUCTIONS or value.rank not in (2, None)
+    elif op.type in ("Transpose", "Squeeze", "Unsqueeze", "Gather", *op_types.REDUCTIONS):
+        value.channel_axis = None if axis is None else _moved(op, axis, len(known(source)))
+        value.map_is_lost &= op.type not in op_types.REDUCTIONS or value.rank not in (2, None)
     elif value.rank is not None and value.rank == source.rank:
         value.channel_axis = axis
     else:
@@ -69,18 +70,16 @@ def _carry(op: Op, source: Value, value: Value) -> None:
 
 def _moved(op: Op, axis: int, rank: int) -> int | None:
     if op.type == "Transpose":
-        return list(shapes.permutation(op)).index(axis)
-    after = len(shapes.known(op.output))
+        return list(permutation(op)).index(axis)
+    after = len(known(op.output))
     if op.type == "Unsqueeze":
-        return [at for at in range(after) if at not in (shapes.axes_of(op, after) or ())][axis]
+        return [at for at in range(after) if at not in (axes_of(op, after) or ())][axis]
     if after == rank:
         return axis
     if op.type == "Gather":
         gone = [op.attributes.get("axis", 0) % rank]
     else:
-        gone = shapes.axes_of(op, rank) or [
-            at for at, dim in enumerate(shapes.known(op.input(0))) if dim == 1
-        ]
+        gone = axes_of(op, rank) or [at for at, dim in enumerate(known(op.input(0))) if dim == 1]
     return None if axis in gone else axis - sum(at < axis for at in gone)
 
 
@@ -92,12 +91,12 @@ def _reshape(op: Op, source: Value, value: Value) -> None:
         if source.map_is_lost or (axis is not None and before is None):
             value.segments = UNKNOWN_SEGMENTS
         elif axis == 1 and before and len(before) > 2:
-            value.segments = (Segment(_number(before[1]), _number(shapes.product(before[2:]))),)
+            value.segments = (Segment(_number(before[1]), _number(product(before[2:]))),)
         elif axis is None or not before:
             value.has_mixed_axes |= len(before or ()) > 2
         elif axis < len(before) - 1:
             value.has_mixed_axes = True
-        elif shapes.product(before[1:-1]) != 1:
+        elif product(before[1:-1]) != 1:
             value.flattened_channels_last = True
     elif axis is not None and before and len(after) > axis and _alike(before[: axis + 1], after[: axis + 1]):
         value.channel_axis = axis
@@ -109,7 +108,7 @@ def _reshape(op: Op, source: Value, value: Value) -> None:
 
 def _regains_map(source: Value, value: Value) -> bool:
     """Back from the grouped form that a group norm or a channel shuffle works in."""
-    last, after = source.last_map, shapes.known(value)
+    last, after = source.last_map, known(value)
     if last and len(after) == len(last) and _alike(last[:2], after[:2]):
         value.channel_axis, value.map_is_lost, value.has_mixed_axes = 1, False, False
     return value.channel_axis is not None
@@ -117,12 +116,12 @@ def _regains_map(source: Value, value: Value) -> bool:
 
 def _flattens(op: Op, source: Value, value: Value) -> bool:
     """Whether all but the batch axis end up in one."""
-    after = shapes.known(value)
+    after = known(value)
     if op.type == "Flatten" and op.attributes.get("axis", 1) in (1, 1 - (source.rank or 0)):
         return True
     if len(after) < 2 or len(lengths := _beside_batch(after)) != 1:
         return len(after) == 1
-    features = _number(shapes.product(source.shape[1:])) if source.shape else None
+    features = _number(product(source.shape[1:])) if source.shape else None
     if after[-1] == 1 and source.shape and _alike(source.shape[1:2], tuple(lengths)):
         return False  # Pooled channels, or a length that is not known to be more than the channels.
     return features == lengths[0] or (op.type == "Reshape" and None in (features, _number(lengths[0])))
@@ -133,9 +132,9 @@ def _segments_after(op: Op, source: Value, value: Value) -> tuple[Segment, ...] 
     if op.type == "Concat" and op.attributes.get("axis", 0) % rank == rank - 1:
         value.per_feature_ops = tuple(step for part in op.inputs for step in part.per_feature_ops)
         return tuple(segment for part in op.inputs for segment in _segments_of(part))
-    if op.type in shapes.REDUCTIONS:
+    if op.type in op_types.REDUCTIONS:
         return None
-    if op.type in shapes.BROADCASTING or op.type == "Concat":
+    if op.type in op_types.BROADCASTING or op.type == "Concat":
         others = [part for part in op.inputs if not part.shape or part.shape[-1] != 1]
         if any(part.constant and part.shape for part in others):
             value.per_feature_ops = (*source.per_feature_ops, op)
@@ -144,7 +143,7 @@ def _segments_after(op: Op, source: Value, value: Value) -> tuple[Segment, ...] 
         if not all(part.segments == source.segments for part in variables):
             return None if all(map(is_plain, variables)) else UNKNOWN_SEGMENTS
         return source.segments
-    if op.type in shapes.SAME_SHAPE:
+    if op.type in op_types.SAME_SHAPE:
         return source.segments
     if is_plain(source):
         return source.segments if op.type in _RESHAPES and _keeps_features(source, value) else None
@@ -153,7 +152,7 @@ def _segments_after(op: Op, source: Value, value: Value) -> tuple[Segment, ...] 
             return source.segments
         value.has_mixed_axes = not _regains_map(source, value)
         return None
-    if op.type == "Transpose" and shapes.permutation(op)[-1] == len(shapes.known(source)) - 1:
+    if op.type == "Transpose" and permutation(op)[-1] == len(known(source)) - 1:
         return source.segments
     return UNKNOWN_SEGMENTS
 
@@ -170,7 +169,7 @@ def _segments_of(value: Value) -> tuple[Segment, ...]:
 
 
 def _keeps_features(source: Value, value: Value) -> bool:
-    before, after = ([dim for dim in shapes.known(v) if dim != 1][-1:] for v in (source, value))
+    before, after = ([dim for dim in known(v) if dim != 1][-1:] for v in (source, value))
     return _alike(tuple(before), tuple(after))
 
 

@@ -106,7 +106,8 @@ def _rescaled(
     wanted = tensor.shape if columns is None else (tensor.shape[0], columns)
     shape, varies = wanted or (1,), scheme.scale.size > 1
     axis = range(len(shape))[scheme.axis] if varies or columns else 0
-    if block := scheme.block_size if varies else 0:
+    block = scheme.block_size if varies else 0
+    if block:
         spread = (*shape[:axis], -(-shape[axis] // block), *shape[axis + 1 :])
     else:
         spread = tuple(n if at == axis and varies else 1 for at, n in enumerate(shape))

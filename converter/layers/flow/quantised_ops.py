@@ -9,6 +9,9 @@ from converter.layers.flow.quantisation import Scheme, dequantize, packed_rows, 
 from converter.layers.flow.values import ABSENT, MALFORMED, Flow, Op, Value
 from converter.tensor import DTYPES, Tensor, ops
 
+_DEFAULT_BITS = 4
+_DEFAULT_BLOCK_SIZE = 128
+
 
 def lower_quantised(flow: Flow) -> None:
     for op in flow.ops:
@@ -134,7 +137,8 @@ def _lstm(op: Op, flow: Flow) -> None:
 def _blocks(op: Op, flow: Flow, scale: Value, zero_point: Value, rows: int, columns: int) -> Value:
     """Rows of packed codes, with a scale for each block along the row."""
     stored = op.input(1 if op.type == "MatMulNBits" else 0)
-    bits, block_size = op.attributes.get("bits", 4), op.attributes.get("block_size", 128)
+    bits = op.attributes.get("bits", _DEFAULT_BITS)
+    block_size = op.attributes.get("block_size", _DEFAULT_BLOCK_SIZE)
     blocks = -(-columns // block_size)
     zeros = zero_point.weight.tensor if zero_point else ops.full((), DTYPES["uint8"], 1 << bits - 1)
     if zero_point and zeros.dtype == "uint8":
@@ -157,12 +161,11 @@ def _block_gather(op: Op, flow: Flow) -> None:
     stated = op.attributes
     if stored.dtype == "uint8":
         rows, width = stored.shape
-        table = _blocks(op, flow, scale, zero_point, rows, width * 8 // stated.get("bits", 4))
+        table = _blocks(op, flow, scale, zero_point, rows, width * 8 // stated.get("bits", _DEFAULT_BITS))
     else:
         zeros = zero_point.weight.tensor if zero_point else None
-        scheme = Scheme(
-            scale.weight.tensor, zeros, stated.get("quantize_axis", 1), stated.get("block_size", 128)
-        )
+        block_size = stated.get("block_size", _DEFAULT_BLOCK_SIZE)
+        scheme = Scheme(scale.weight.tensor, zeros, stated.get("quantize_axis", 1), block_size)
         table = _replacing(flow, op.input(0), dequantize(stored, scheme), scale, zero_point)
     op.attributes = {"axis": stated.get("gather_axis", 0)}
     op.rewire("Gather", [table, op.input(1)])

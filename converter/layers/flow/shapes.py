@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -11,109 +10,45 @@ from math import prod
 from typing import Any
 
 from converter.layers.flow.constants import slices, split_sizes
-from converter.layers.flow.values import MALFORMED, TRANSPARENT, Dim, Dims, Op, Value
+from converter.layers.flow.dims import (
+    MOST_DIMS,
+    axes_of,
+    computed_dims,
+    elements,
+    known,
+    permutation,
+    product,
+    stated_shape,
+)
+from converter.layers.flow.op_types import (
+    BROADCASTING,
+    CONVOLUTIONS,
+    GLOBAL_POOLS,
+    POOLS,
+    REDUCTIONS,
+    SAME_SHAPE,
+)
+from converter.layers.flow.values import MALFORMED, Dim, Dims, Op
 from converter.reader.convs import conv_attributes
 
-SAME_SHAPE = TRANSPARENT | frozenset(
-    """
-    Abs Atan BatchNormalization BiasGelu Ceil Celu Clip Cos CumSum DynamicQuantizeLinear Elu Erf Exp
-    FastGelu Floor Gelu GroupNormalization HardSigmoid HardSwish InstanceNormalization LRN
-    LayerNormalization LeakyRelu Log LogSoftmax LpNormalization MeanVarianceNormalization Mish Neg Not
-    PRelu QLinearLeakyRelu QLinearSigmoid QuickGelu RMSNormalization Reciprocal Relu RotaryEmbedding
-    Round Selu Shrink Sigmoid Sign SimplifiedLayerNormalization Sin SkipLayerNormalization
-    SkipSimplifiedLayerNormalization Softmax Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu Trilu
-    """.split()  # noqa: SIM905
-)
-BROADCASTING = frozenset(["Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "Where", "Mod"])
-CONVOLUTIONS = frozenset(["Conv", "FusedConv", "ConvTranspose"])
-POOLS = frozenset(["MaxPool", "AveragePool", "LpPool", "QLinearAveragePool"])
-GLOBAL_POOLS = frozenset(["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", "QLinearGlobalAveragePool"])
-REDUCTIONS = frozenset(
-    f"Reduce{name}" for name in ("Mean", "Sum", "Max", "Min", "L2", "L1", "Prod", "SumSquare")
-)
-
-_ARITHMETIC = {
-    "Add": operator.add,
-    "Sub": operator.sub,
-    "Mul": operator.mul,
-    "Div": operator.floordiv,
-    "Mod": operator.mod,
-}
 _TESTS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "IsNaN", "IsInf")
-_MOST_DIMS = 64
 
 
 def infer_shape(op: Op) -> None:
     with suppress(*MALFORMED):
-        op.output.dims = _dims(op)
+        op.output.dims = computed_dims(op)
+    if op.type != "Split" and op.type not in _RULES:
+        return
     try:
-        shapes = _split(op) if op.type == "Split" else [_RULES[op.type](op)] if op.type in _RULES else []
+        shapes = _split(op) if op.type == "Split" else [_RULES[op.type](op)]
     except MALFORMED:
         return
     for value, shape in zip(op.outputs, shapes):
         declared = value.shape if value.shape and len(value.shape) == len(shape) else shape
-        if len(shape) <= _MOST_DIMS:
+        if len(shape) <= MOST_DIMS:
             value.shape = tuple(
                 own if isinstance(own, int) else other or own for own, other in zip(shape, declared)
             )
-
-
-def known(value: Value) -> Dims:
-    if value.shape is None:
-        raise ValueError("the rank is unknown")
-    return value.shape
-
-
-def product(dims: Sequence[Dim]) -> Dim:
-    numbers = [dim for dim in dims if isinstance(dim, int)]
-    unknown = [dim for dim in dims if not isinstance(dim, int)]
-    return prod(numbers) if not unknown else unknown[0] if len(unknown) == 1 and prod(numbers) == 1 else None
-
-
-def axes_of(op: Op, rank: int) -> list[int] | None:
-    axes = op.setting("axes", 1)
-    return None if axes is None else [axis % rank for axis in axes]
-
-
-def _elements(value: Value) -> Sequence[Dim]:
-    if value.dims is None and not value.weight.tensor.dtype.is_integer:
-        raise ValueError("it holds no lengths")
-    return value.numbers() if value.dims is None else value.dims
-
-
-def _dims(op: Op) -> Sequence[Dim] | None:
-    """The elements of a value that is worked out from shapes."""
-    first = op.input(0)
-    if op.type == "Shape":
-        return known(first)[op.attributes.get("start") : op.attributes.get("end")]
-    if op.type in ("Cast", "Identity", "Squeeze", "Unsqueeze", "Reshape"):
-        return first.dims
-    if op.type == "Gather" and first.dims is not None:
-        return [first.dims[index] for index in op.input(1).numbers()]
-    if op.type == "Slice" and first.dims is not None:
-        return first.dims[slices(op)[0][1]]
-    if op.type == "Concat" and any(value.dims is not None or value.constant for value in op.inputs):
-        # Of a part that is not understood, at least the length may be known.
-        parts = [
-            [None] if v.shape == (1,) and v.dims is None and not v.constant else _elements(v)
-            for v in op.inputs
-        ]
-        return [dim for part in parts for dim in part][:_MOST_DIMS]
-    if op.type in _ARITHMETIC:
-        (left,), (right,) = _elements(first), _elements(op.input(1))
-        both = isinstance(left, int) and isinstance(right, int) and max(abs(left), abs(right)) < 1 << 64
-        return [_ARITHMETIC[op.type](left, right) if both else None]
-    return None
-
-
-def _stated_shape(value: Value) -> Dims:
-    """The shape that a value holds, or as many unknown lengths."""
-    if value.dims is None and not value.constant:
-        (rank,) = known(value)
-        if not isinstance(rank, int) or rank > _MOST_DIMS:
-            raise ValueError("the rank is unknown")
-        return (None,) * rank
-    return tuple(_elements(value))
 
 
 def _broadcast(*shapes: Dims) -> Dims:
@@ -129,8 +64,10 @@ def _windows(op: Op) -> Dims:
     stated = conv_attributes(op.type, op.attributes, weight)
     kernel = stated.kernel_shape or ()
     batch, channels, *sizes = op.input(0).shape or (None,) * (len(kernel) + 2)
-    if op.type in CONVOLUTIONS:
-        channels = weight and (weight[1] * stated.group if op.type == "ConvTranspose" else weight[0])  # type: ignore[assignment]
+    if weight:
+        channels = weight[1] * stated.group if op.type == "ConvTranspose" else weight[0]
+    elif op.type in CONVOLUTIONS:
+        channels = None
     result: list[Dim] = []
     for axis, size in enumerate(sizes):
         stride, reach = stated.strides[axis], (kernel[axis] - 1) * stated.dilations[axis] + 1
@@ -147,7 +84,8 @@ def _windows(op: Op) -> Dims:
             spare = stride - 1 if op.attributes.get("ceil_mode") else 0
             steps = (size + padding - reach + spare) // stride + 1
             # A last window that would start in the padding is dropped.
-            steps -= bool(spare) and (steps - 1) * stride >= size + stated.pads[axis]
+            if spare and (steps - 1) * stride >= size + stated.pads[axis]:
+                steps -= 1
             result.append(-(-size // stride) if same else steps)
     return (batch, channels, *result)
 
@@ -155,22 +93,24 @@ def _windows(op: Op) -> Dims:
 def _reshape(op: Op) -> Dims:
     before, target = op.input(0).shape, op.input(1)
     if target and target.dims is None and not target.constant:
-        return _stated_shape(target)
+        return stated_shape(target)
     shape = list(op.setting("shape", 1) or ())
     if not op.attributes.get("allowzero"):
         shape = [(before[axis] if before else None) if dim == 0 else dim for axis, dim in enumerate(shape)]
     if -1 in shape:
         at = shape.index(-1)
-        rest = shape[:at] + shape[at + 1 :]
-        shape[at] = None
-        if before is not None and None not in before and None not in rest:
-            symbols = [Counter(dim for dim in dims if isinstance(dim, str)) for dims in (before, rest)]
-            ratio = prod(d for d in before if isinstance(d, int)) // prod(
-                d for d in rest if isinstance(d, int)
-            )
-            if not symbols[1] - symbols[0]:
-                shape[at] = product([ratio, *(symbols[0] - symbols[1]).elements()])
+        shape[at] = None if before is None else _quotient(before, shape[:at] + shape[at + 1 :])
     return tuple(shape)
+
+
+def _quotient(whole: Sequence[Dim], part: Sequence[Dim]) -> Dim:
+    """The length that makes up `part` to the size of `whole`. Equal symbols cancel."""
+    if None in whole or None in part:
+        return None
+    above, below = (Counter(dim for dim in dims if isinstance(dim, str)) for dims in (whole, part))
+    dividend, divisor = (prod(dim for dim in dims if isinstance(dim, int)) for dims in (whole, part))
+    ratio = dividend // divisor
+    return None if below - above else product([ratio, *(above - below).elements()])
 
 
 def _flatten(op: Op) -> Dims:
@@ -243,10 +183,11 @@ def _pad(op: Op) -> Dims:
     if op.input(3) or (op.input(1) and not op.input(1).constant):
         return _spatial_unknown(op)
     pads = op.setting("pads", 1) or op.attributes["paddings"]
-    added = [pads[axis] + pads[axis + len(shape)] for axis in range(len(shape))]
-    return tuple(
-        dim if not more else dim + more if isinstance(dim, int) else None for dim, more in zip(shape, added)
-    )
+    padded = list(shape)
+    for axis, dim in enumerate(shape):
+        if added := pads[axis] + pads[axis + len(shape)]:
+            padded[axis] = dim + added if isinstance(dim, int) else None
+    return tuple(padded)
 
 
 def _spatial_unknown(op: Op) -> Dims:
@@ -274,38 +215,31 @@ def _matmul(op: Op) -> Dims:
 def _recurrent(op: Op) -> Dims:
     first, second, _ = op.input(0).shape or (None, None, None)
     directions, _, hidden = known(op.input(2))
-    return (
-        (first, second, directions, hidden)
-        if op.attributes.get("layout")
-        else (first, directions, second, hidden)
-    )
+    if op.attributes.get("layout"):
+        return first, second, directions, hidden
+    return first, directions, second, hidden
 
 
 _RULES: dict[str, Callable[[Op], Dims]] = {
     **dict.fromkeys(SAME_SHAPE, lambda op: known(op.input(0))),
-    **dict.fromkeys(BROADCASTING, lambda op: _broadcast(*map(known, op.inputs))),
+    **dict.fromkeys([*BROADCASTING, *_TESTS], lambda op: _broadcast(*map(known, op.inputs))),
     **dict.fromkeys(CONVOLUTIONS | POOLS, _windows),
-    **dict.fromkeys(GLOBAL_POOLS, lambda op: _without(known(op.input(0)), range(2, _MOST_DIMS), keep=True)),
+    **dict.fromkeys(GLOBAL_POOLS, lambda op: _without(known(op.input(0)), range(2, MOST_DIMS), keep=True)),
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(["MatMul", "Gemm", "FusedGemm"], _matmul),
     **dict.fromkeys(["LSTM", "GRU", "RNN"], _recurrent),
     **dict.fromkeys(["Resize", "Upsample"], _resize),
-    **dict.fromkeys(_TESTS, lambda op: _broadcast(*map(known, op.inputs))),
     "Concat": _concat,
-    "ConstantOfShape": lambda op: _stated_shape(op.input(0)),
-    "Expand": lambda op: _broadcast(known(op.input(0)), _stated_shape(op.input(1))),
+    "ConstantOfShape": lambda op: stated_shape(op.input(0)),
+    "Expand": lambda op: _broadcast(known(op.input(0)), stated_shape(op.input(1))),
     "Flatten": _flatten,
     "Gather": _gather,
     "Pad": _pad,
     "Range": lambda op: (None,),
     "Reshape": _reshape,
-    "Shape": lambda op: (len(_elements(op.output)),),
+    "Shape": lambda op: (len(elements(op.output)),),
     "Slice": _slice,
     "Squeeze": _squeeze,
     "Transpose": lambda op: tuple(known(op.input(0))[axis] for axis in permutation(op)),
     "Unsqueeze": _unsqueeze,
 }
-
-
-def permutation(op: Op) -> Sequence[int]:
-    return op.attributes.get("perm") or range(len(known(op.input(0))))[::-1]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from collections.abc import Container, Mapping, Sequence
 from itertools import islice
@@ -21,6 +22,9 @@ MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError
 # Operations that leave the meaning of their first input alone.
 TRANSPARENT = frozenset(["Identity", "Cast", "CastLike", "Dropout", "QuantizeLinear", "DequantizeLinear"])
 SHAPE_READERS = frozenset(["Shape", "Size"])
+
+# An identifier with dots, as PyTorch names a parameter. A bare number is the exporter's own.
+PARAMETER_PATH = re.compile(r"(?!\d+$)[\w.]+")
 
 _KNOWN_DOMAINS = ("", "ai.onnx", "com.microsoft")
 _MOST_NUMBERS = 1024

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 
 from converter.layers.flow import Op
-from converter.layers.kinds import conv, decomposed_norms, embedding, linear, norms, prelu, recurrent
+from converter.layers.kinds import (
+    conv,
+    decomposed_norms,
+    embedding,
+    frozen_norms,
+    linear,
+    norms,
+    prelu,
+    recurrent,
+)
 from converter.layers.kinds.found import Found
 
 RECOGNISERS: dict[str, Callable[[Op], Iterable[Found]]] = {
@@ -13,6 +22,7 @@ RECOGNISERS: dict[str, Callable[[Op], Iterable[Found]]] = {
     **linear.RECOGNISERS,
     **norms.RECOGNISERS,
     **decomposed_norms.RECOGNISERS,
+    **frozen_norms.RECOGNISERS,
     **prelu.RECOGNISERS,
     **embedding.RECOGNISERS,
     **recurrent.RECOGNISERS,

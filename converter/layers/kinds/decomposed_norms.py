@@ -1,20 +1,18 @@
-"""Norms that an exporter wrote out as arithmetic."""
+"""Layer, RMS, instance and group norms that an exporter wrote out as arithmetic."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from converter.layers.entries import filled, reshaped
+from converter.layers.entries import reshaped
 from converter.layers.flow import Op, Value
-from converter.layers.flow.shapes import axes_of
+from converter.layers.flow.dims import axes_of
 from converter.layers.flow.values import TRANSPARENT
-from converter.layers.kinds.found import Found, channel_axis, constant_operand, vector_axis
+from converter.layers.kinds.found import Found, vector_axis
 from converter.layers.kinds.norms import short_float, take_affine
-from converter.layers.names import own_name
-from converter.tensor import ops
 
 _REARRANGING = TRANSPARENT | {"Reshape", "Expand", "Unsqueeze", "Squeeze"}
-_ASSUMED_EPSILON = 1e-5
+_AVERAGES = ("ReduceMean", "ReduceSum", "GlobalAveragePool")
 _LONGEST_FORMULA = 8
 
 
@@ -55,14 +53,10 @@ def _second_moment(value: Value) -> tuple[Op, Value, bool] | None:
         else:
             break
     assert op is not None
-    square = (
-        op.input(0).made_by("Pow", "Mul")
-        if op.type in ("ReduceMean", "ReduceSum", "GlobalAveragePool")
-        else None
-    )
-    if square is None or not (
-        square.input(1).scalar() == 2 if square.type == "Pow" else square.input(0) is square.input(1)
-    ):
+    if op.type not in _AVERAGES:
+        return None
+    square = op.input(0).made_by("Pow", "Mul")
+    if square is None or not _is_square(square):
         return None
     difference = square.input(0).made_by("Sub")
     if difference and _is_mean_of(difference.input(1), difference.input(0)):
@@ -70,10 +64,15 @@ def _second_moment(value: Value) -> tuple[Op, Value, bool] | None:
     return op, square.input(0).origin(), centred
 
 
+def _is_square(op: Op) -> bool:
+    return op.input(1).scalar() == 2 if op.type == "Pow" else op.input(0) is op.input(1)
+
+
 def _is_mean_of(mean: Value, data: Value) -> bool:
     op = mean.origin(_REARRANGING | {"Mul", "Div"}).producer
-    averages = op is not None and op.type in ("ReduceMean", "ReduceSum", "GlobalAveragePool")
-    return averages and op is not None and op.input(0).origin(_REARRANGING) is data.origin(_REARRANGING)
+    if op is None or op.type not in _AVERAGES:
+        return False
+    return op.input(0).origin(_REARRANGING) is data.origin(_REARRANGING)
 
 
 def _follow_division(found: Found, inverted: bool) -> bool:
@@ -100,9 +99,8 @@ def _follow_shifted_product(found: Found) -> bool:
     by_type = {reader[0].type: reader[0] for reader in after if reader}
     if by_type.keys() != {"Add", "Sub"} or "weight" not in found.layer.tensors:
         return False
-    found.take("bias", by_type["Sub"].input(0), found.layer.tensors["weight"].tensor.shape).extend(
-        by_type["Sub"]
-    )
+    found.take("bias", by_type["Sub"].input(0), found.layer.tensors["weight"].tensor.shape)
+    found.extend(by_type["Sub"])
     found.extend(by_type["Add"])
     return True
 
@@ -144,41 +142,4 @@ def _is_regrouped(found: Found) -> bool:
     return reshape is not None and reshape.index > found.ops[0].index
 
 
-def _frozen_batch_norm(op: Op) -> Iterator[Found]:
-    """(x - mean) / deviation * weight + bias on a feature map, or what is left of it after folding."""
-    data, constant = sorted(op.inputs, key=lambda value: value.constant is not None)
-    axis = channel_axis(data)
-    if axis is None or vector_axis(op, constant) != axis or (op.type == "Sub" and data is not op.input(0)):
-        return
-    found = Found("batch_norm", op, data, epsilon=_ASSUMED_EPSILON, momentum=0.9)
-    steps = {op.type: constant}
-    for op_type in ("Div", "Mul", "Add")[2 * (op.type == "Mul") :]:
-        step = constant_operand(found.output, op_type, TRANSPARENT)
-        if (
-            step
-            and vector_axis(step[0], step[2]) == axis
-            and (op_type != "Div" or step[0].input(1) is step[2])
-        ):
-            steps[op_type] = step[2]
-            found.extend(step[0])
-    # A scale and a shift that have kept their own names are the model's own parameters.
-    unfolded = len(steps) > 2 or not any(own_name(value.alias) for value in steps.values())
-    if len({value.weight.tensor.size for value in steps.values()}) > 1:
-        return
-    if "Mul" not in steps or "Add" not in steps or not unfolded:
-        return
-    tensors = found.take("weight", steps["Mul"], [-1]).take("bias", steps["Add"], [-1]).layer.tensors
-    found.take("mean", steps.get("Sub", Value("", filled(tensors["weight"], 0))), [-1])
-    deviation = reshaped(steps["Div"].weight, [-1]) if "Div" in steps else filled(tensors["weight"], 1)
-    variance = ops.calculate(lambda root: root * root - _ASSUMED_EPSILON, deviation.tensor)
-    tensors["variance"] = deviation.then(variance, "square, less epsilon")
-    if "Div" in steps:
-        weight = tensors["weight"]
-        signed = ops.calculate(
-            lambda gain, root: gain * (1 - 2 * (root < 0)), weight.tensor, deviation.tensor
-        )
-        tensors["weight"] = weight.then(signed, "take the divisor's sign")
-    yield found
-
-
-RECOGNISERS = {"Sqrt": _from_root, "Pow": _from_root, "Sub": _frozen_batch_norm, "Mul": _frozen_batch_norm}
+RECOGNISERS = {"Sqrt": _from_root, "Pow": _from_root}

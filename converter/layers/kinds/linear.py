@@ -29,7 +29,8 @@ def _product(op: Op) -> Iterator[Found]:
         return
     found = Found("linear", op, data).take("weight", weight)
     tensors = found.layer.tensors
-    if bool(stated.get("transA")) if weight_first else not stated.get("transB"):
+    has_inputs_first = stated.get("transA") if weight_first else not stated.get("transB")
+    if has_inputs_first:
         tensors["weight"] = transposed(tensors["weight"])
     tensors["weight"] = _scaled(tensors["weight"], stated.get("alpha", 1.0), "alpha")
     features, axis = tensors["weight"].tensor.shape[0], -2 if weight_first else -1
@@ -96,13 +97,13 @@ def _packed_attention(op: Op) -> Iterator[Found]:
 def _einsum(op: Op) -> Iterator[Found]:
     operands, _, result = op.attributes["equation"].replace(" ", "").partition("->")
     data, weight = operands.split(",")
-    if (
-        len(weight) == 2
-        and data[-1] in weight
-        and result == data[:-1] + weight.replace(data[-1], "") != data[:-1]
-    ):
-        op.attributes = {**op.attributes, "transB": weight[1] == data[-1]}
-        if op.input(1).constant and weight.replace(data[-1], "") not in data:
+    if len(weight) != 2 or data[-1] not in weight:
+        return
+    batch, inputs = data[:-1], data[-1]
+    outputs = weight.replace(inputs, "")
+    if outputs and result == batch + outputs:
+        op.attributes = {**op.attributes, "transB": weight[1] == inputs}
+        if op.input(1).constant and outputs not in data:
             yield from _product(op)
 
 

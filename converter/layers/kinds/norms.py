@@ -8,7 +8,7 @@ from converter.layers.entries import reshaped
 from converter.layers.flow import Op, Value
 from converter.layers.flow.values import TRANSPARENT
 from converter.layers.kinds.found import Found, constant_operand, vector_axis
-from converter.tensor import ops
+from converter.tensor import Shape, ops
 
 
 def short_float(number: float) -> float:
@@ -74,16 +74,17 @@ def take_affine(found: Found, passing: frozenset[str] = TRANSPARENT) -> None:
         if role in tensors or not (step := constant_operand(found.output, op_type, passing)):
             continue
         op, _, constant = step
-        tensor = constant.weight.tensor
-        shape = (
-            [-1]
-            if vector_axis(op, constant)
-            else tensor.shape[next((i for i, n in enumerate(tensor.shape) if n > 1), -1) :]
-        )
+        shape = [-1] if vector_axis(op, constant) else _without_leading_ones(constant.weight.tensor.shape)
         entry = reshaped(constant.weight, shape)
         if role == "weight" or ("weight" in tensors and entry.tensor.shape == tensors["weight"].tensor.shape):
             found.take(role, constant, shape).extend(op)
             found.affine_axis = vector_axis(op, constant)
+
+
+def _without_leading_ones(shape: Shape) -> Shape:
+    """The last axis stays, whatever its length."""
+    start = next((axis for axis, length in enumerate(shape) if length > 1), -1)
+    return shape[start:]
 
 
 def _group_norm(op: Op) -> Iterator[Found]:

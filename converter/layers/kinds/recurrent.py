@@ -6,9 +6,16 @@ from collections.abc import Iterator
 
 from converter.layers.flow import Op
 from converter.layers.kinds.found import Found
+from converter.layers.layer import Layer
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 DEFAULT_ACTIVATIONS = {"lstm": ("Sigmoid", "Tanh", "Tanh"), "gru": ("Sigmoid", "Tanh"), "rnn": ("Tanh",)}
+
+
+def has_default_activations(layer: Layer) -> bool:
+    """A bidirectional layer may list them once for each direction."""
+    defaults = DEFAULT_ACTIVATIONS[layer.kind]
+    return layer.attributes["activations"] in (defaults, defaults * 2)
 
 
 def _recurrent(op: Op) -> Iterator[Found]:
@@ -24,9 +31,8 @@ def _recurrent(op: Op) -> Iterator[Found]:
         activations=tuple(name.capitalize() for name in stated.get("activations", DEFAULT_ACTIVATIONS[kind])),
         clip=stated.get("clip"),
     )
-    found.take("input", op.input(1), [directions, rows, -1]).take(
-        "hidden", op.input(2), [directions, rows, hidden]
-    )
+    found.take("input", op.input(1), [directions, rows, -1])
+    found.take("hidden", op.input(2), [directions, rows, hidden])
     found.take("bias", op.input(3), [directions, 2 * rows])
     if kind == "gru":
         found.layer.attributes["linear_before_reset"] = stated.get("linear_before_reset", 0)

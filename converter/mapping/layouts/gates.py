@@ -6,7 +6,7 @@ import operator
 from typing import NamedTuple
 
 from converter.layers.entries import filled, is_filled_with
-from converter.layers.kinds.recurrent import DEFAULT_ACTIVATIONS
+from converter.layers.kinds.recurrent import has_default_activations
 from converter.layers.layer import Layer
 from converter.tensor import Entry, ops
 
@@ -55,8 +55,9 @@ class Direction(NamedTuple):
             raise ValueError(f"{framework}'s GRU has no form with linear_before_reset = 0; only Keras has")
 
     def require_usual_activations(self, framework: str) -> None:
-        found, usual = self.layer.attributes["activations"], DEFAULT_ACTIVATIONS[self.kind]
-        if found not in (usual, usual * 2) and not (self.kind == "rnn" and set(found) == {"Relu"}):
+        found = self.layer.attributes["activations"]
+        is_relu_rnn = self.kind == "rnn" and set(found) == {"Relu"}
+        if not (has_default_activations(self.layer) or is_relu_rnn):
             raise ValueError(
                 f"{framework}'s {self.kind.upper()} cannot use the activations {', '.join(found)}"
             )

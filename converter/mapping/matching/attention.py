@@ -10,7 +10,8 @@ from typing import NamedTuple
 from converter.layers import Network
 from converter.layers.flow import MALFORMED, Op, Value
 from converter.layers.flow.constants import slices
-from converter.layers.flow.shapes import BROADCASTING, permutation
+from converter.layers.flow.dims import permutation
+from converter.layers.flow.op_types import BROADCASTING
 from converter.layers.flow.values import SHAPE_READERS, TRANSPARENT
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS

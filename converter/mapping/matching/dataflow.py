@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from converter.layers import Network
 from converter.layers.flow import Op, Value
-from converter.layers.flow.shapes import SAME_SHAPE
+from converter.layers.flow.op_types import SAME_SHAPE
 from converter.layers.flow.values import SHAPE_READERS, TRANSPARENT
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS

@@ -61,7 +61,7 @@ class Source:
         piece.part, piece.rows = part, rows
         piece.roles = {part} | (self.roles & {"fork"})
         if rows is not None:
-            piece.layer = changed(self.layer)
+            piece.layer = self.layer.copy()
             for role, entry in self.layer.tensors.items():
                 piece.layer.tensors[role] = entry._replace(
                     tensor=ops.take(entry.tensor, 0, slice(rows.start, rows.stop))
@@ -80,13 +80,6 @@ class Source:
         if self.folded_into:
             return f"the batch norm folded into {self.selector}"
         return f"{self.label} ({self.layer.kind} {self.layer.name!r} {shape})"
-
-
-def changed(layer: Layer) -> Layer:
-    """A copy whose tensors and attributes can be replaced."""
-    other = copy.copy(layer)
-    other.tensors, other.attributes = dict(layer.tensors), dict(layer.attributes)
-    return other
 
 
 class Forms:
@@ -124,7 +117,7 @@ class Forms:
             changes.append((None, False))
         for variant in (None, *self._layout.variants.get(kind, ())):
             for bias, keeps_affine in changes:
-                layer = changed(source.layer)
+                layer = source.layer.copy()
                 with suppress(ValueError, KeyError):
                     if keeps_affine is False:
                         del layer.tensors["weight"], layer.tensors["bias"]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from converter.errors import MatchError
 from converter.layers import Network
+from converter.layers.entries import is_only_transposed
 from converter.layers.kinds import Found
 from converter.mapping.matching.destinations import Destination
 from converter.mapping.target import Slot
@@ -52,4 +53,4 @@ def _may_be_own_matrix(destination: Destination) -> bool:
 def _is_as_in_file(slot: Slot, namesake: Found | None) -> bool:
     """Whether the file holds the weight of this name as [in, out], in the slot's shape."""
     entry = namesake.layer.tensors["weight"] if namesake else None
-    return bool(entry and entry.steps == ("transpose [1, 0]",) and slot.shape == entry.tensor.shape[::-1])
+    return bool(entry and is_only_transposed(entry) and slot.shape == entry.tensor.shape[::-1])

@@ -12,7 +12,6 @@ from converter.layers.layer import RECURRENT
 from converter.mapping.layouts.pytorch import BATCH_COUNTER
 from converter.mapping.matching.fusion import output_axis
 from converter.mapping.matching.problem import Problem
-from converter.mapping.matching.sources import changed
 from converter.mapping.patterns import literal_pattern
 from converter.mapping.target import Slot
 from converter.tensor import DType, Shape
@@ -121,7 +120,7 @@ class ConfigWriter:
     def _wire(self, pair: Pair, setting: Mapping[str, Any]) -> None:
         source, destination, _ = pair
         layout, option = self._problem.layout, self._problem.option(source, destination)
-        layer = changed(source.layer)
+        layer = source.layer.copy()
         layer.name = setting["batchnorm" if source.folded_into else "name"]
         layer.attributes["stack_index"] = level = setting.get("stack_index")
         dtype = next(iter(layer.tensors.values())).tensor.dtype

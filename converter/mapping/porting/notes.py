@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from converter.layers import Layer, Network
-from converter.layers.flow.shapes import SAME_SHAPE
+from converter.layers.flow.op_types import SAME_SHAPE
 from converter.layers.kinds import Found
-from converter.layers.kinds.recurrent import DEFAULT_ACTIVATIONS
+from converter.layers.kinds.recurrent import has_default_activations
 from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.layers.padding import SAME, Geometry
 from converter.mapping.layouts import Layout
@@ -55,10 +55,7 @@ def _settings(layer: Layer, use: Found | None, layout: Layout) -> Iterator[str]:
     if layer.kind in RECURRENT:
         if stated["direction"] == "reverse":
             yield "run over the sequence backwards"
-        if stated["activations"] not in (
-            DEFAULT_ACTIVATIONS[layer.kind],
-            DEFAULT_ACTIVATIONS[layer.kind] * 2,
-        ):
+        if not has_default_activations(layer):
             yield f"activations {', '.join(stated['activations'])}"
         if stated.get("linear_before_reset") == 0:
             yield "reset_after=False"
@@ -83,11 +80,10 @@ def _padding(layer: Layer, layout: Layout) -> Iterator[str]:
     geometry = Geometry(layer)
     pads = geometry.pads(layer.attributes)
     mode = layer.attributes["auto_pad"]
-    is_same = (
-        mode == "SAME_UPPER"
-        if pads is None
-        else pads == geometry.pads({**layer.attributes, **SAME, "output_shape": None})
-    )
+    if pads is None:
+        is_same = mode == "SAME_UPPER"
+    else:
+        is_same = pads == geometry.pads({**layer.attributes, **SAME, "output_shape": None})
     if layout.offers_same and is_same:
         if layout.default_padding != "same" and (pads is None or any(pads)):
             yield 'padding "same"'
@@ -99,10 +95,9 @@ def _padding(layer: Layer, layout: Layout) -> Iterator[str]:
     else:
         begins, ends = list(pads[: len(pads) // 2]), list(pads[len(pads) // 2 :])
         amount = f"{begins}" if begins == ends else f"{begins} before and {ends} after"
-        yield (
-            f'explicit padding {amount} (not "same", which would be silently wrong)'
-            if layout.offers_same
-            else f"padding {amount}"
-        )
+        if layout.offers_same:
+            yield f'explicit padding {amount} (not "same", which would be silently wrong)'
+        else:
+            yield f"padding {amount}"
     if any(layer.attributes["output_padding"] or ()):
         yield f"output padding {list(layer.attributes['output_padding'])}"
