@@ -40,9 +40,9 @@ class Plan:
 
     def unwritten(self) -> dict[str, str]:
         """The source tensors that reach no output, each with the reason."""
-        written = (
-            {source for entry in self.entries.values() for source in entry.sources} if self.left_out else ()
-        )
+        if not self.left_out:
+            return {}
+        written = {source for entry in self.entries.values() for source in entry.sources}
         return {name: reason for name, reason in self.left_out.items() if name not in written}
 
     def __repr__(self) -> str:

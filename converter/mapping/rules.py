@@ -6,13 +6,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from converter.mapping.config import Config, Rule
-from converter.mapping.patterns import Pattern
+from converter.mapping.patterns import REGEX_PREFIX, Pattern
 from converter.mapping.plan import Plan
 from converter.tensor import Entry, ops
 from converter.text import listed, suggestion
 
 MAX_STEPS = 64
-_MOST_SUGGESTIONS = 20
+# Each is a slow search, so a config with many faults gets hints for the first few.
+MOST_SUGGESTIONS = 20
 
 
 class RuleIndex:
@@ -109,7 +110,7 @@ def _group(entries: Mapping[str, Entry], rules: Sequence[Rule], problems: list[s
         if not rule.optional and (number, position) not in used
     ]
     for count, (rule, pattern) in enumerate(dead):
-        hint = _why_dead(pattern, entries, index, rules) if count < _MOST_SUGGESTIONS else ""
+        hint = _why_dead(pattern, entries, index, rules) if count < MOST_SUGGESTIONS else ""
         problems.append(f"{rule.where}: {pattern.text!r} matches nothing{hint}")
     return items
 
@@ -120,12 +121,9 @@ def _why_dead(pattern: Pattern, names: Mapping[str, Entry], index: RuleIndex, ru
             return f" that is left: {name!r} is taken by the rule at {rules[winner[0]].where}"
     if "*" in pattern.prefix:
         return "; `*` is no wildcard here: use {x} for one segment, or {x:**} for anything"
-    sample = (
-        pattern.text
-        if pattern.text.startswith("regex:")
-        else pattern.fill(dict.fromkeys(pattern.captures, "0"))
-    )
-    return suggestion(sample, names)
+    if pattern.text.startswith(REGEX_PREFIX):
+        return suggestion(pattern.text, names)
+    return suggestion(pattern.fill(dict.fromkeys(pattern.captures, "0")), names)
 
 
 def _outputs(group: _Group, entries: Mapping[str, Entry]) -> Iterator[tuple[str, Entry]]:

@@ -61,7 +61,9 @@ class Item:
 
     def items(self) -> list[Item]:
         """A list's items. Anything else counts as a list of one, or of none."""
-        return self.value if isinstance(self.value, list) else [] if self.value is None else [self]
+        if isinstance(self.value, list):
+            return self.value
+        return [] if self.value is None else [self]
 
     def mapping(self) -> dict[str, Item]:
         if self.value is None:
@@ -77,7 +79,7 @@ class Item:
         with collecting() as attempt:
             for key, item in self.mapping().items():
                 name = key.lower().replace("-", "_")
-                with attempt():
+                with attempt:
                     if name not in readers:
                         hint = suggestion(name, readers) or f"; the keys here are {', '.join(readers)}"
                         raise item.error(
@@ -93,7 +95,7 @@ class Item:
         results = []
         with collecting() as attempt:
             for item in self.items():
-                with attempt():
+                with attempt:
                     results.append(read(item))
         return tuple(results)
 
@@ -111,9 +113,6 @@ class _Attempt:
     def __init__(self) -> None:
         self.problems: list[str] = []
 
-    def __call__(self) -> _Attempt:
-        return self
-
     def __enter__(self) -> None:
         pass
 
@@ -125,7 +124,7 @@ class _Attempt:
 
 @contextmanager
 def collecting() -> Iterator[_Attempt]:
-    """Gives `attempt`. A ConfigError inside `with attempt():` is held back, and all are raised at the end."""
+    """Gives `attempt`. A ConfigError inside `with attempt:` is held back, and all are raised at the end."""
     attempt = _Attempt()
     yield attempt
     if attempt.problems:

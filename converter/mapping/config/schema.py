@@ -34,11 +34,9 @@ def _patterns(item: Item) -> tuple[Pattern, ...]:
 
 
 def _along_axis(item: Item, **more: Callable[[Item], Any]) -> dict[str, Any]:
-    return (
-        {"axis": INTEGER(item)}
-        if isinstance(item.value, str)
-        else {"axis": 0} | item.fields({"axis": INTEGER} | more)
-    )
+    if isinstance(item.value, str):
+        return {"axis": INTEGER(item)}
+    return {"axis": 0} | item.fields({"axis": INTEGER} | more)
 
 
 def _rule(item: Item) -> Rule:
@@ -89,7 +87,7 @@ def _layers(item: Item) -> tuple[LayerSetting, ...]:
     settings = []
     with collecting() as attempt:
         for selector, value in item.mapping().items():
-            with attempt():
+            with attempt:
                 given = value.fields(_LAYER_KEYS) if isinstance(value.value, dict) else {"name": value.text()}
                 settings.append(LayerSetting(value.where, selector, **given))
     return tuple(settings)

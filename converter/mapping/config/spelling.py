@@ -58,10 +58,14 @@ def float_dtype(value: object) -> DType:
 
 def size(value: str | int) -> int:
     match = _SIZE.fullmatch(str(value).strip().lower().replace("_", ""))
-    unit = (1024 if match[3] else 1000) ** (" kmgt".index(match[2] or " ")) if match else 0
-    if not match or float(match[1]) * unit < 1:
+    nbytes = 0.0
+    if match:
+        number, prefix, is_binary = match.groups()
+        power = "kmgt".index(prefix) + 1 if prefix else 0
+        nbytes = float(number) * (1024 if is_binary else 1000) ** power
+    if nbytes < 1:
         raise ValueError(f"{value!r} is not a size such as 2GB, 500MB, 1.5GiB or a number of bytes")
-    return round(float(match[1]) * unit)
+    return round(nbytes)
 
 
 def boolean(value: str | bool) -> bool:

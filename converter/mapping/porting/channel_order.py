@@ -24,8 +24,10 @@ def to_channels_last(use: Found, stated_map: Sequence[int] | None) -> None:
     if roles and segments:
         role, axis = next(iter(roles.items()))
         sizes = _complete(segments, layer.tensors[role].tensor.shape[axis])
-        for role, axis in roles.items() if any(1 not in size for size in sizes) else ():
-            layer.tensors[role] = _reordered(layer.tensors[role], axis, sizes)
+        # A map with one channel or one position flattens alike in both orders.
+        if any(1 not in size for size in sizes):
+            for role, axis in roles.items():
+                layer.tensors[role] = _reordered(layer.tensors[role], axis, sizes)
     elif layer.kind in (*NORMS, "prelu") and use.input.channel_axis == 1:
         for role, entry in layer.tensors.items():
             if entry.tensor.ndim > 1 and entry.tensor.ndim + 1 == use.input.rank:
@@ -47,7 +49,7 @@ def _feature_axes(use: Found) -> dict[str, int]:
     if layer.kind == "linear":
         return {"weight": 1}
     if layer.kind in CONVS and layer.attributes["group"] == 1 and set((use.input.shape or ())[2:]) == {1}:
-        return {"weight": int(layer.kind == "conv")}
+        return {"weight": 1 if layer.kind == "conv" else 0}
     if layer.kind in RECURRENT:
         return {"input": 2}
     if layer.kind in (*NORMS, "prelu") and (layer.kind != "batch_norm" or use.input.rank in (2, None)):

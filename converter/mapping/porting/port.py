@@ -53,26 +53,11 @@ class _Port:
 
     def plan(self) -> Plan:
         network, plan = self._network, self._plan
+        # Whatever a layer held and does not write in the end was neutral.
         for use in network.uses:
             plan.left_out |= dict.fromkeys(use.layer.sources, "neutral constant")
         self._name_neighbours()
-        folded: set[Found] = set()
-        for use in network.uses:
-            setting = self._settings.get(use, self._blank)
-            if setting.drop:
-                plan.left_out |= dict.fromkeys(use.layer.sources, "dropped by the config")
-            elif use not in folded and (use.repeats is None or setting.name is not None):
-                with self._blame(use, setting):
-                    if norm := self._norm_to_fold(use, setting):
-                        folded.add(norm)
-                    elif use.is_custom_module and setting is self._blank and self._is_pytorch:
-                        self._emit_as_stored(use)
-                        continue
-                    for layer in self._adapt(use, setting, norm):
-                        self._emit(layer, setting.variant if layer is use.layer else None, setting.where)
-        if self._is_pytorch:
-            unnamed = (use.layer for use in network.uses if use not in self._settings and not use.repeats)
-            pack_projections(plan.entries, (layer for layer in unnamed if layer.named_by == BY_ATTENTION))
+        self._add_layers()
         self._add_loose_weights()
         if self._refusals and not self._problems:
             raise ConversionError(*self._refusals)
@@ -80,6 +65,22 @@ class _Port:
         plan.left_out |= network.left_out
         plan.notes = notes_for(network, plan.layers, self._layout)
         return plan
+
+    def _add_layers(self) -> None:
+        uses, plan = self._network.uses, self._plan
+        folded: set[Found] = set()
+        for use in uses:
+            setting = self._settings.get(use, self._blank)
+            if setting.drop:
+                plan.left_out |= dict.fromkeys(use.layer.sources, "dropped by the config")
+            elif use not in folded and (use.repeats is None or setting.name is not None):
+                with self._blame(use, setting):
+                    if norm := self._norm_to_fold(use, setting):
+                        folded.add(norm)
+                    self._add_layer(use, setting, norm)
+        if self._is_pytorch:
+            unnamed = (use.layer for use in uses if use not in self._settings and not use.repeats)
+            pack_projections(plan.entries, (layer for layer in unnamed if layer.named_by == BY_ATTENTION))
 
     def _add_loose_weights(self) -> None:
         entries = self._plan.entries
@@ -118,25 +119,38 @@ class _Port:
         if setting.fold and not possible:
             raise ValueError("there is no batch norm after it that can be folded in")
         by_default = self._config.fold_batchnorm and norm not in self._settings
-        return norm if possible and (by_default if setting.fold is None else setting.fold) else None
+        wanted = by_default if setting.fold is None else setting.fold
+        return norm if possible and wanted else None
 
-    def _adapt(self, use: Found, setting: LayerSetting, norm_to_fold: Found | None) -> Iterator[Layer]:
-        """The layer as the target has it, and then the batch norm that was restored for it."""
+    def _add_layer(self, use: Found, setting: LayerSetting, norm_to_fold: Found | None) -> None:
+        """Writes the layer as the target has it, and then the batch norm that was restored for it."""
+        if self._is_pytorch and use.is_custom_module and setting is self._blank and not norm_to_fold:
+            self._emit_as_stored(use)
+            return
         layer = use.layer
         _check_expectations(layer, setting)
-        if setting.name is not None:
-            layer.name = setting.name
-            layer.attributes.pop("stack_index", None)
-        if setting.stack_index is not None:
-            layer.attributes["stack_index"] = setting.stack_index
+        _rename(layer, setting)
         if self._layout.channels_last:
             to_channels_last(use, setting.flatten)
+        if setting.affine is False or (setting.affine is None and use.has_invented_affine):
+            affine.remove_affine(layer)
+        restored = self._settle_batch_norm(use, setting, norm_to_fold)
+        if setting.bias is not None:
+            affine.set_bias(layer, setting.bias)
+        if layer.tensors:
+            self._emit(layer, setting.variant, setting.where)
+        if restored:
+            self._emit(restored, None, setting.where)
+
+    def _settle_batch_norm(
+        self, use: Found, setting: LayerSetting, norm_to_fold: Found | None
+    ) -> Layer | None:
+        """Folds, adjusts or restores the layer's batch norm. Only a restored one is returned."""
+        layer = use.layer
         epsilon = (
             self._config.batchnorm_epsilon if setting.batchnorm_epsilon is None else setting.batchnorm_epsilon
         )
-        real_norm, restored = self._norms_after.get(use), None
-        if setting.affine is False or (setting.affine is None and use.has_invented_affine):
-            affine.remove_affine(layer)
+        real_norm = self._norms_after.get(use)
         if norm_to_fold:
             batch_norms.fold(layer, norm_to_fold.layer)
         elif layer.kind == "batch_norm" and epsilon is not None:
@@ -148,10 +162,8 @@ class _Port:
             if not batch_norms.can_absorb_norm(use) and "activation" not in layer.attributes:
                 raise ValueError("only a conv or a linear layer can have a batch norm folded into it")
             epsilon = self._usual_epsilon if epsilon is None else epsilon
-            restored = batch_norms.restore(layer, setting.batchnorm, epsilon, takes_bias=not setting.bias)
-        if setting.bias is not None:
-            affine.set_bias(layer, setting.bias)
-        return filter(None, [layer if layer.tensors else None, restored])
+            return batch_norms.restore(layer, setting.batchnorm, epsilon, takes_bias=not setting.bias)
+        return None
 
     def _emit(self, layer: Layer, variant: str | None, where: str) -> None:
         for parameter, entry in self._layout.parameters(layer, variant).items():
@@ -185,6 +197,14 @@ class _Port:
                 self._refusals.append(problem)
             else:
                 self._problems.append(f"{setting.where}: {problem}")
+
+
+def _rename(layer: Layer, setting: LayerSetting) -> None:
+    if setting.name is not None:
+        layer.name = setting.name
+        layer.attributes.pop("stack_index", None)
+    if setting.stack_index is not None:
+        layer.attributes["stack_index"] = setting.stack_index
 
 
 def _is_same(written: Entry, loose: Entry) -> bool:

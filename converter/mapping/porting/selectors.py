@@ -7,9 +7,22 @@ from collections import Counter
 from converter.layers import Network
 from converter.layers.kinds import Found
 from converter.mapping.config import Config, LayerSetting
+from converter.mapping.rules import MOST_SUGGESTIONS
 from converter.text import listed, suggestion
 
-_MOST_SUGGESTIONS = 20
+# Ops whose name says what the layer is.
+_PLAIN_OPS = {
+    *("Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu"),
+    *("BatchNormalization", "LayerNormalization", "LSTM", "GRU", "RNN"),
+}
+
+
+_Table = dict[str, list[Found | str]]
+
+
+def _enter(table: _Table, names: list[str], use: Found) -> None:
+    for name in dict.fromkeys(names):
+        table.setdefault(name, []).append(use)
 
 
 class Selectors:
@@ -19,21 +32,21 @@ class Selectors:
         self._network = network
         self.counts: Counter[str] = Counter()
         self.position: dict[Found, str] = {}
-        self._tables: list[dict[str, list[Found | str]]] = [{}, {}, {}, {}]
+        by_position, by_node, by_weight, by_name = self._tables = tuple(_Table() for _ in range(4))
         for use in network.uses:
             positions = []
             for family in dict.fromkeys([use.layer.op_type, use.layer.kind]):
                 positions.append(f"{family}#{self.counts[family]}")
                 self.counts[family] += 1
             self.position[use] = positions[0 if use.layer.op_type in _PLAIN_OPS else -1]
-            own = [] if use.repeats else [*use.layer.sources, *use.aliases.values()]
-            for table, names in zip(
-                self._tables, (positions, use.layer.nodes, own, own and [use.layer.name])
-            ):
-                for name in dict.fromkeys(names):
-                    table.setdefault(name, []).append(use)
+            _enter(by_position, positions, use)
+            _enter(by_node, use.layer.nodes, use)
+            weights = [] if use.repeats else [*use.layer.sources, *use.aliases.values()]
+            if weights:
+                _enter(by_weight, weights, use)
+                _enter(by_name, [use.layer.name], use)
         for name in network.loose:
-            self._tables[2][name] = [name]
+            by_weight[name] = [name]
 
     def find(self, selector: str) -> list[Found | str]:
         return next((table[selector] for table in self._tables if selector in table), [])
@@ -68,20 +81,5 @@ class Selectors:
         if marker and self.counts[family]:
             return f"there is no {selector!r}: the model has {family}#0 to {family}#{self.counts[family] - 1}"
         names = (name for table in self._tables for name in table)
-        hint = suggestion(selector, names) if earlier_problems < _MOST_SUGGESTIONS else ""
+        hint = suggestion(selector, names) if earlier_problems < MOST_SUGGESTIONS else ""
         return f"no layer is known as {selector!r}{hint}"
-
-
-# Ops whose name says what the layer is.
-_PLAIN_OPS = (
-    "Conv",
-    "ConvTranspose",
-    "Gemm",
-    "MatMul",
-    "BatchNormalization",
-    "LayerNormalization",
-    "PRelu",
-    "LSTM",
-    "GRU",
-    "RNN",
-)
