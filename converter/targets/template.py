@@ -31,10 +31,8 @@ def describe_template(template: Checkpoint) -> Target:
     else:
         names = {key: key.replace("/", ".").removesuffix(":0").removesuffix(".value") for key in tensors}
         if all(map(_LINEN_COLLECTION.match, names.values())):
-            layout, names = (
-                "flax-linen",
-                {key: _LINEN_COLLECTION.sub("", name) for key, name in names.items()},
-            )
+            layout = "flax-linen"
+            names = {key: _LINEN_COLLECTION.sub("", name) for key, name in names.items()}
     slots = [Slot(key, names[key], tensor.shape, tensor.dtype) for key, tensor in tensors.items()]
     return Target(template.label, layout, sorted(slots, key=_natural_order))
 

@@ -13,10 +13,11 @@ from converter.errors import ConfigError, ConversionError, WeightportError
 from converter.layers.layer import CONVS
 from converter.mapping.target import Call, Module, Slot, Target
 from converter.reader import Model
+from converter.targets.failures import cause_of, shapes_of
 from converter.targets.inputs import arrangements, make_inputs
 from converter.targets.live.calling import Watcher, leaves
 from converter.tensor import DTYPES, Array, Shape
-from converter.text import elide, suggestion
+from converter.text import suggestion
 
 
 class RunError(ConfigError):
@@ -55,6 +56,9 @@ class Survey:
             raise ConversionError(f"your model's {key!r} has the type {value.dtype}, which cannot be filled")
         slot = Slot(key, key, tuple(value.shape), dtype, optional or dtype.is_integer or dtype.is_bool)
         self.parameters[key] = self._by_identity[id(value)] = Parameter(slot, handle, [])
+
+    def directly_under(self, path: str) -> Iterator[Parameter]:
+        return (parameter for key, parameter in self.parameters.items() if key.rpartition(".")[0] == path)
 
 
 class Observation(NamedTuple):
@@ -128,7 +132,7 @@ class LiveModel(ABC):
 
     def weights_of(self, path: str) -> list[Array]:
         """The floating-point values directly under a module."""
-        own = [p for key, p in self.survey.parameters.items() if key.rpartition(".")[0] == path]
+        own = self.survey.directly_under(path)
         values = (self._to_numpy(self._read(p.handle)) for p in own if p.slot.dtype.is_float)
         return [value for value in values if value is not None]
 
@@ -140,8 +144,7 @@ class LiveModel(ABC):
         return shape
 
     def _run_error(self, inputs: Mapping[str, Array], error: Exception) -> RunError:
-        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
-        cause = elide(" ".join(str(error).split()), 400)
+        shapes, cause = shapes_of(inputs), cause_of(error)
         return RunError(f"{self.label} cannot be run on {shapes}: {type(error).__name__}: {cause}")
 
     def _misfit(self, key: str, array: Array) -> str | None:
@@ -191,6 +194,12 @@ class LiveModel(ABC):
         """The cheapest first."""
         yield self._forward
 
+    def _forward_without_data(self, inputs: Mapping[str, Array], watch: Watcher) -> None:
+        """A framework that runs on JAX can make its calls on shapes alone."""
+        import jax
+
+        jax.eval_shape(lambda *arrays: self._forward(dict(zip(inputs, arrays)), watch), *inputs.values())
+
     def _identity(self, array: Any) -> object:
         return id(array)
 
@@ -218,6 +227,10 @@ class LiveModel(ABC):
     @abstractmethod
     def _to_numpy(self, value: Any) -> Array | None:
         """A copy, or None for an array that has no values, as inside a compiled function."""
+
+
+def kind_of(module: Any, classes_by_kind: Mapping[str, Any]) -> str | None:
+    return next((kind for kind, classes in classes_by_kind.items() if isinstance(module, classes)), None)
 
 
 def _copy(array: Array, slot: Slot) -> Array:

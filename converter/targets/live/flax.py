@@ -15,7 +15,7 @@ from converter.layers.layer import CONVS, RECURRENT
 from converter.layers.padding import extents
 from converter.mapping.target import Module
 from converter.targets.live import convs
-from converter.targets.live.base import LiveModel, Survey
+from converter.targets.live.base import LiveModel, Survey, kind_of
 from converter.targets.live.calling import Watcher, bind, joined, watching_classes
 from converter.tensor import Array
 
@@ -51,7 +51,7 @@ class FlaxModel(LiveModel):
             node, order, owner = self.model, [], ("", self.model)
             for depth, step in enumerate(steps):
                 is_layer = isinstance(node, nnx.Module) and not isinstance(node, _CONTAINERS)
-                if is_layer and _kind(owner[1]) not in RECURRENT:
+                if is_layer and kind_of(owner[1], _KINDS) not in RECURRENT:
                     owner = joined(*steps[:depth]), node
                 order.append(step if isinstance(step, int) else list(_members(node)).index(step))
                 node = _child(node, step)
@@ -86,10 +86,7 @@ class FlaxModel(LiveModel):
             return clone(*args, **kwargs)
 
     def _ways_to_trace(self) -> Iterator[Callable[[Mapping[str, Array], Watcher], Any]]:
-        def abstractly(inputs: Mapping[str, Array], watch: Watcher) -> None:
-            jax.eval_shape(lambda *arrays: self._forward(dict(zip(inputs, arrays)), watch), *inputs.values())
-
-        yield abstractly
+        yield self._forward_without_data
         yield self._forward
 
     def _is_array(self, value: Any) -> bool:
@@ -115,15 +112,11 @@ def _follow(node: Any, steps: Sequence[str | int]) -> Any:
 
 
 def _value(variable: Any) -> Any:
-    return jax.tree.leaves(variable)[0] if jax.tree.leaves(variable) else None
-
-
-def _kind(module: Any) -> str | None:
-    return next((kind for kind, classes in _KINDS.items() if isinstance(module, classes)), None)
+    return next(iter(jax.tree.leaves(variable)), None)
 
 
 def _describe(module: Any) -> Module:
-    kind = _kind(module)
+    kind = kind_of(module, _KINDS)
     if kind in CONVS:
         variant = "transpose_kernel" if getattr(module, "transpose_kernel", False) else None
         return Module(kind, _conv_attributes(module, kind == "conv_transpose"), variant)

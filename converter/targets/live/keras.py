@@ -18,7 +18,7 @@ from converter.mapping.target import Module
 from converter.reader import Model
 from converter.targets.inputs import arrangements, make_inputs
 from converter.targets.live import convs
-from converter.targets.live.base import LiveModel, Survey
+from converter.targets.live.base import LiveModel, Survey, kind_of
 from converter.targets.live.calling import Watcher, bind, joined, leaves, replaced
 from converter.tensor import Array
 from converter.text import Namer
@@ -51,9 +51,8 @@ class KerasModel(LiveModel):
             return
         was_built = self.model.built
         try:
-            first = arrangements(onnx_model, inputs or make_inputs(onnx_model), self._takes_channels_last())[
-                0
-            ]
+            given = inputs or make_inputs(onnx_model)
+            first = arrangements(onnx_model, given, self._takes_channels_last())[0]
             try:
                 self._call(first)
             except Exception as error:
@@ -129,13 +128,8 @@ class KerasModel(LiveModel):
         return self.model(*args, **kwargs, **mode)
 
     def _ways_to_trace(self) -> Iterator[Callable[[Mapping[str, Array], Watcher], Any]]:
-        def abstractly(inputs: Mapping[str, Array], watch: Watcher) -> None:
-            import jax
-
-            jax.eval_shape(lambda *arrays: self._forward(dict(zip(inputs, arrays)), watch), *inputs.values())
-
         if keras.backend.backend() == "jax":
-            yield abstractly
+            yield self._forward_without_data
         yield self._forward
 
     def _is_array(self, value: Any) -> bool:
@@ -216,7 +210,7 @@ def _add_separable(survey: Survey, path: str, layer: Any) -> None:
 
 
 def _kind(layer: Any) -> str | None:
-    return next((kind for kind, classes in _KINDS.items() if isinstance(_cell(layer), classes)), None)
+    return kind_of(_cell(layer), _KINDS)
 
 
 def _describe(layer: Any) -> Module:
@@ -244,6 +238,5 @@ def _conv_attributes(layer: Any, transposed: bool) -> dict[str, Any]:
     if not transposed:
         return attributes | convs.named_padding(layer.padding, spans)
     axes = zip(spans, attributes["strides"], layer.output_padding or (None,) * rank)
-    return attributes | convs.transposed_padding(
-        [convs.transposed_edges(layer.padding, *a) for a in axes], spans
-    )
+    edges = [convs.transposed_edges(layer.padding, *axis) for axis in axes]
+    return attributes | convs.transposed_padding(edges, spans)

@@ -13,7 +13,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 
 from converter.layers.layer import CONVS
 from converter.mapping.target import Module
-from converter.targets.live.base import LiveModel, Survey
+from converter.targets.live.base import LiveModel, Survey, kind_of
 from converter.targets.live.calling import Watcher, bind, watching_classes
 from converter.targets.live.convs import geometry, per_axis
 from converter.tensor import Array
@@ -96,7 +96,7 @@ class MlxModel(LiveModel):
 
 
 def _describe(module: Any) -> Module:
-    kind = next((kind for kind, classes in _KINDS.items() if isinstance(module, classes)), None)
+    kind = kind_of(module, _KINDS)
     attributes: dict[str, Any] = {}
     if kind in CONVS:
         rank = module.weight.ndim - 2

@@ -13,7 +13,7 @@ from torch import nn
 from converter.errors import ConfigError
 from converter.layers.layer import CONVS
 from converter.mapping.target import Module
-from converter.targets.live.base import LiveModel, Survey
+from converter.targets.live.base import LiveModel, Survey, kind_of
 from converter.targets.live.calling import Watcher, bind, joined, replaced
 from converter.targets.live.convs import geometry, named_padding
 from converter.tensor import DTYPES, Array
@@ -127,7 +127,7 @@ def _from_numpy(array: Array) -> Any:
 
 
 def _describe(module: Any) -> Module:
-    kind = next((kind for kind, classes in _KINDS.items() if isinstance(module, classes)), None)
+    kind = kind_of(module, _KINDS)
     attributes: dict[str, Any] = {}
     if kind in CONVS:
         attributes = geometry(len(module.kernel_size), module.stride, module.dilation, module.groups)

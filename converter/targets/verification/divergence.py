@@ -82,9 +82,8 @@ class Search:
             return False
         if kind in RECURRENT or "weight" not in layer.tensors:
             return kind is not None
-        size = math.prod(layer.tensors["weight"].tensor.shape)
-        slots = (p.slot for key, p in self._live.survey.parameters.items() if key.rpartition(".")[0] == path)
-        return any(math.prod(slot.shape) == size for slot in slots)
+        size = layer.tensors["weight"].tensor.size
+        return any(math.prod(own.slot.shape) == size for own in self._live.survey.directly_under(path))
 
     def _fed_the_same(self, layers: Sequence[Layer], call: Observation) -> list[Layer]:
         if (given := call.input) is None:
@@ -149,6 +148,6 @@ def _family(kind: str) -> str:
 
 
 def _with_input_shape(layer: Layer, shape: tuple[int, ...]) -> Layer:
-    sized = Layer(layer.kind, layer.op_type, layer.tensors, layer.attributes)
+    sized = layer.copy()
     sized.input_shape = shape
     return sized

@@ -9,9 +9,9 @@ import numpy as np
 
 from converter.errors import ModelError, import_extra
 from converter.reader import Model
+from converter.targets.failures import cause_of, shapes_of
 from converter.tensor import Array
 from converter.tensor.stored import map_file
-from converter.text import elide
 
 _FATAL_ONLY = 4
 _ADVICE = "\nIf it needs other inputs, give them with --shape or --inputs."
@@ -23,7 +23,7 @@ def run_outputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
         parts = (
             {f"{name}.{i}": part for i, part in enumerate(value)} if type(value) is list else {name: value}
         )
-        if not all(isinstance(part, np.ndarray) and part.dtype.kind in "biuf" for part in parts.values()):
+        if not all(map(_is_real_array, parts.values())):
             raise ModelError(
                 f"{model.label}: output {name!r} is not made of real numbers, so cannot be compared"
             )
@@ -39,7 +39,11 @@ def run_inner_values(model: Model, inputs: Mapping[str, Array]) -> dict[str, Arr
             computed |= dict.fromkeys(filter(None, node.outputs))
     visible = {*inputs, *(output.name for output in model.outputs)}
     values = {**inputs, **_run(model, inputs, [name for name in computed if name not in visible])}
-    return {name: v for name, v in values.items() if isinstance(v, np.ndarray) and v.dtype.kind in "biuf"}
+    return {name: value for name, value in values.items() if _is_real_array(value)}
+
+
+def _is_real_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
 def _run(model: Model, inputs: Mapping[str, Array], exposed: Sequence[str]) -> dict[str, Any]:
@@ -64,8 +68,7 @@ def _run(model: Model, inputs: Mapping[str, Array], exposed: Sequence[str]) -> d
         session = runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
         return dict(zip((output.name for output in session.get_outputs()), session.run(None, dict(inputs))))
     except Exception as error:  # onnxruntime's errors have no common base.
-        shapes = ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
-        cause = elide(" ".join(str(error).split()), 400)
+        shapes, cause = shapes_of(inputs), cause_of(error)
         raise ModelError(f"{model.label}: onnxruntime cannot run it on {shapes}: {cause}{_ADVICE}") from error
 
 

@@ -68,9 +68,8 @@ class Verification(NamedTuple):
         yield from (f"  {output}" for output in self.outputs)
         if self.divergence:
             path, node, cause = self.divergence
-            yield f"First layer to diverge: {path or '(the model itself)'}" + (
-                f" (ONNX node {node!r})" if node else ""
-            )
+            counterpart = f" (ONNX node {node!r})" if node else ""
+            yield f"First layer to diverge: {path or '(the model itself)'}{counterpart}"
             yield f"Likely cause: {cause}"
         elif not self:
             yield "No layer could be blamed. Check the steps after the last, and the order of the outputs."

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from converter.checkpoints import Checkpoint, open_checkpoint
 from converter.errors import MatchError, ModelError
+from converter.mapping.layouts.pytorch import BATCH_COUNTER
+from converter.targets.failures import cause_of
 from converter.targets.live import LiveModel
-from converter.text import elide, listed
+from converter.text import listed
 
 _KERAS_ROOT = "top_level_model_weights"
 
@@ -35,7 +37,7 @@ def _load_by_key(live: LiveModel, checkpoint: Checkpoint) -> None:
     for key, parameter in live.survey.parameters.items():
         if found := [tensors.pop(name) for name in (key, *parameter.aliases) if name in tensors]:
             arrays[key] = found[-1].numpy()
-        elif not key.endswith("num_batches_tracked"):
+        elif not key.endswith(BATCH_COUNTER):
             missing.append(key)
     unused = [name for name in tensors if live.layout != "flax" or "rngs" not in name.split(".")]
     _refuse(live, checkpoint, missing, unused)
@@ -64,5 +66,4 @@ def _load_with_keras(live: LiveModel, path: str, **options: bool) -> None:
     try:
         live.model.load_weights(path, **options)
     except Exception as error:  # Keras raises several built-in types.
-        cause = elide(" ".join(str(error).split()), 400)
-        raise ModelError(f"{path}: Keras cannot load it into {live.label}: {cause}") from error
+        raise ModelError(f"{path}: Keras cannot load it into {live.label}: {cause_of(error)}") from error
