@@ -50,7 +50,8 @@ class Layer:
     def copy(self) -> Layer:
         """A copy whose tensors and attributes can be replaced."""
         other = Layer(self.kind, self.op_type, {})
-        vars(other).update(vars(self), tensors=dict(self.tensors), attributes=dict(self.attributes))
+        vars(other).update(vars(self))
+        other.tensors, other.attributes = dict(self.tensors), dict(self.attributes)
         return other
 
     @property

@@ -68,7 +68,7 @@ def _is_added(use: Found, role: str, traces: Traces) -> bool:
         given = max(len(traces.parameters(op)) for op in use.ops)
         if use.layer.kind == "batch_norm":
             given -= 2  # The mean and the variance.
-        is_given = given > list(NEUTRAL).index(role)
+        is_given = given >= (2 if role == "bias" else 1)
         is_one_call = len(set(map(traces.call, use.ops))) == 1
         return is_one_call and not is_given and f"{use.layer.name}.{role}" not in traces.state
     return traces.is_made_up(use.aliases.get(role, ""))

@@ -29,7 +29,8 @@ class RuleIndex:
     def first(self, name: str) -> tuple[int, int, dict[str, str]] | None:
         """The rule's number, which of its patterns matched, and the captures."""
         lists = [found for n in self._lengths if n <= len(name) and (found := self._by_prefix.get(name[:n]))]
-        for number, position, pattern in lists[0] if len(lists) == 1 else sorted(chain(*lists)):
+        candidates = lists[0] if len(lists) == 1 else sorted(chain(*lists))
+        for number, position, pattern in candidates:
             if (captures := pattern.match(name)) is not None:
                 return number, position, captures
         return None

@@ -26,11 +26,14 @@ _MOST_TRACKED = 256
 
 def track_feature_map(op: Op) -> None:
     data = op.input(0)
-    is_image_norm = op.type in ("BatchNormalization", "InstanceNormalization") and (data.rank or 0) > 3
+    rank = data.rank or 0
+    is_image = rank > 3
+    is_image_norm = is_image and op.type in ("BatchNormalization", "InstanceNormalization")
     if op.type in _MAKERS or (is_image_norm and data.last_map is None):
         op.output.channel_axis, op.output.last_map = 1, op.output.shape or ()
     elif op.type in _ENDS:
-        if op.type == "MatMul" and op.input(1).constant and data.channel_axis == (data.rank or 0) - 1 > 2:
+        is_channels_last_image = is_image and data.channel_axis == rank - 1
+        if op.type == "MatMul" and op.input(1).constant and is_channels_last_image:
             op.output.channel_axis, op.output.last_map = data.channel_axis, data.last_map
     elif sources := [value for value in op.inputs if value.last_map is not None]:
         source = max(sources, key=lambda v: (v.segments is not None, v.channel_axis is not None))
@@ -43,7 +46,7 @@ def track_feature_map(op: Op) -> None:
             except MALFORMED:
                 value.map_is_lost = True
                 value.segments = source.segments and UNKNOWN_SEGMENTS
-    elif op.type in ("Reshape", "Flatten") and op.output.rank == 2 and (data.rank or 0) > 3:
+    elif op.type in ("Reshape", "Flatten") and op.output.rank == 2 and is_image:
         image = data.origin(op_types.SAME_SHAPE)
         op.output.has_mixed_axes = image.producer is None and 1 not in (data.shape or ())[1:]
 
@@ -61,7 +64,8 @@ def _carry(op: Op, source: Value, value: Value) -> None:
         value.channel_axis = axis
     elif op.type in ("Transpose", "Squeeze", "Unsqueeze", "Gather", *op_types.REDUCTIONS):
         value.channel_axis = None if axis is None else _moved(op, axis, len(known(source)))
-        value.map_is_lost &= op.type not in op_types.REDUCTIONS or value.rank not in (2, None)
+        if op.type in op_types.REDUCTIONS and value.rank in (2, None):
+            value.map_is_lost = False
     elif value.rank is not None and value.rank == source.rank:
         value.channel_axis = axis
     else:

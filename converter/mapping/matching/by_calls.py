@@ -12,7 +12,10 @@ from converter.mapping.matching.problem import Problem
 from converter.mapping.matching.search import Pairing, Solution, cheapest
 from converter.mapping.target import Call
 
+# A cost, on the scale of those in evidence.py.
 _NORM_OF_THE_LAST_LAYER = -1
+# The sources placed, the folded norms that must yet be placed because they carry a bias, and the last source.
+_State = tuple[int, int, int]
 
 
 def call_order(problem: Problem, calls: Sequence[Call]) -> list[int]:
@@ -41,30 +44,24 @@ def call_order(problem: Problem, calls: Sequence[Call]) -> list[int]:
 
 def _uses_children(owner: str, problem: Problem) -> bool:
     module = problem.target.modules.get(owner)
-    names = (
-        slot.name.removeprefix(f"{owner}.") for slot in problem.target.slots if slot.name.startswith(owner)
-    )
-    return module is not None and (
-        module.kind is not None or any("proj" in vocabulary.words(name) and "." not in name for name in names)
-    )
+    if module is None:
+        return False
+    if module.kind is not None:
+        return True
+    slots = (slot for slot in problem.target.slots if slot.name.startswith(owner))
+    names = (slot.name.removeprefix(f"{owner}.") for slot in slots)
+    return any("proj" in vocabulary.words(name) and "." not in name for name in names)
 
 
 def solve(
     problem: Problem, evidence: Evidence, order: Sequence[int], allowed: Sequence[int]
 ) -> Solution | None:
     sources = problem.sources
-    by_mask: dict[int, int] = {}
-    for at, mask in enumerate(allowed):
-        by_mask[mask] = by_mask.get(mask, 0) | 1 << at
-    fillers = [0] * len(problem.destinations)
-    for mask, group in by_mask.items():
-        for index in members(mask):
-            fillers[index] |= group
+    fillers = _fillers(allowed, len(problem.destinations))
     order = [index for index in order if fillers[index]]
     required = mask_of(source.index for source in sources if allowed[source.index] and not source.optional)
 
-    def moves(step: int, state: tuple[int, int, int]) -> Iterator[tuple[int, tuple[int, int, int], Pairing]]:
-        """`owed` holds the folded norms that must yet be placed, because they carry a bias."""
+    def moves(step: int, state: _State) -> Iterator[tuple[int, _State, Pairing]]:
         done, owed, last = state
         index = order[step]
         choices = fillers[index] & ~done
@@ -82,10 +79,23 @@ def solve(
                 if not following or following[0].folded_into is not source:
                     continue
                 now_owed |= bit << 1
-            yield (
-                cost,
-                (done | bit, now_owed, source.index),
-                Pairing(source.index, index, bool(owed & bit) or not source.folded_into),
-            )
+            matters = bool(owed & bit) or not source.folded_into
+            yield cost, (done | bit, now_owed, source.index), Pairing(source.index, index, matters)
 
-    return cheapest(len(order), (0, 0, -1), moves, lambda state: not (required & ~state[0] or state[1]))
+    def is_complete(state: _State) -> bool:
+        done, owed, _ = state
+        return not required & ~done and not owed
+
+    return cheapest(len(order), (0, 0, -1), moves, is_complete)
+
+
+def _fillers(allowed: Sequence[int], count: int) -> list[int]:
+    """For each destination, the sources allowed in it. Most sources share their mask with others."""
+    by_mask: dict[int, int] = {}
+    for at, mask in enumerate(allowed):
+        by_mask[mask] = by_mask.get(mask, 0) | 1 << at
+    fillers = [0] * count
+    for mask, group in by_mask.items():
+        for index in members(mask):
+            fillers[index] |= group
+    return fillers

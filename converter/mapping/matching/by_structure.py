@@ -24,6 +24,9 @@ _BETWEEN_REPEATED_BLOCKS = 2
 _AGAINST_THE_NUMBERS = 1
 _BESIDE_ITS_NORM = -2
 
+# The free destinations, the last one filled, and whether that needs its folded norm.
+_State = tuple[int, int, bool]
+
 
 class Assumptions(NamedTuple):
     """What is taken for granted of the target's tree."""
@@ -91,14 +94,11 @@ class StructureMatcher:
         enclosures: list[list[int]] | None,
         precedence: Precedence,
     ) -> Solution | None:
-        """A state is: the free destinations, the last one filled, and whether it needs its folded norm."""
         problem, evidence = self._problem, self._evidence
         everything = union(set(allowed))
         needs, blocks, deviations = precedence
 
-        def moves(
-            step: int, state: tuple[int, int, bool]
-        ) -> Iterator[tuple[int, tuple[int, int, bool], Pairing | None]]:
+        def moves(step: int, state: _State) -> Iterator[tuple[int, _State, Pairing | None]]:
             free, last, owed = state
             source = problem.sources[order[step]]
             if owed and not source.folded_into:
@@ -121,10 +121,14 @@ class StructureMatcher:
                 owes = problem.owes_norm(source, problem.destinations[index])
                 yield cost, (left, index, owes), Pairing(source.index, index, owed or not source.folded_into)
 
-        solution = cheapest(
-            len(order), (everything, -1, False), moves, lambda state: not state[0] and not state[2]
-        )
-        return solution and solution._replace(cost=solution.cost + deviations * _AGAINST_THE_NUMBERS)
+        def is_complete(state: _State) -> bool:
+            free, _, owed = state
+            return not free and not owed
+
+        solution = cheapest(len(order), (everything, -1, False), moves, is_complete)
+        if solution is None:
+            return None
+        return solution._replace(cost=solution.cost + deviations * _AGAINST_THE_NUMBERS)
 
     def _cost_in_place(self, source: Source, index: int, last: int, free: int) -> int:
         cost = 0

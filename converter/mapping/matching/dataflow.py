@@ -25,6 +25,8 @@ _ACTIVATIONS = {
     "Softplus",
     "HardSigmoid",
 }
+# An exporter may write an activation out as several operations.
+_LONGEST_ACTIVATION = 6
 
 
 class Dataflow:
@@ -42,9 +44,10 @@ class Dataflow:
         latest: dict[Op | None, int] = {}
         for op in self._ops:
             before = feeders = 0
-            for value in op.inputs if op.type not in SHAPE_READERS else ():
-                before |= self._through.get(value.producer, 0)
-                feeders |= latest.get(value.producer, 0)
+            if op.type not in SHAPE_READERS:
+                for value in op.inputs:
+                    before |= self._through.get(value.producer, 0)
+                    feeders |= latest.get(value.producer, 0)
             self._feeders[op], latest[op] = feeders, ends.get(op, feeders)
             self._before[op], self._through[op] = before, before | ends.get(op, 0)
         self._matrices = mask_of(
@@ -91,12 +94,10 @@ class Dataflow:
             use = self._uses[lowest(own)]
             if op.type == "Add" and other.bit_count() > 1:
                 yield use, "shortcut"
-            elif (
-                op.type == "Mul"
-                and other.bit_count() == 1
-                and _is_activated(value) != _is_activated(op.other(value))
-            ):
-                yield use, "gate" if _is_activated(value) else "up"
+            elif op.type == "Mul" and other.bit_count() == 1:
+                is_gate = _is_activated(value)
+                if is_gate != _is_activated(op.other(value)):
+                    yield use, "gate" if is_gate else "up"
 
 
 def _readers_past_casts(value: Value) -> Iterator[Op]:
@@ -109,11 +110,11 @@ def _readers_past_casts(value: Value) -> Iterator[Op]:
                 queue.append(op.output)
 
 
-def _is_activated(value: Value, depth: int = 6) -> bool:
+def _is_activated(value: Value, depth: int = _LONGEST_ACTIVATION) -> bool:
     op = value.producer
     if op is None or not depth:
         return False
+    if op.type in _ACTIVATIONS:
+        return True
     passes = op.type in ("Mul", "Add", "Div") or op.type in SAME_SHAPE
-    return op.type in _ACTIVATIONS or (
-        passes and any(_is_activated(part, depth - 1) for part in op.inputs[:2])
-    )
+    return passes and any(_is_activated(part, depth - 1) for part in op.inputs[:2])

@@ -124,13 +124,11 @@ class Evidence:
 
 
 def _source_path(source: Source) -> list[str]:
-    level = source.layer.attributes.get("stack_index", 0)
-    inner = (
-        [str(level), source.part or "forward"]
-        if "hidden_size" in source.layer.attributes
-        else [source.part or ""]
-    )
-    return [*vocabulary.segments(source.name or ""), *filter(None, inner)]
+    path = vocabulary.segments(source.name or "")
+    if "hidden_size" in source.layer.attributes:
+        level = source.layer.attributes.get("stack_index", 0)
+        return [*path, str(level), source.part or "forward"]
+    return [*path, source.part] if source.part else path
 
 
 def _by_name(paths: dict[int, list[str]], cut: int) -> dict[tuple[str, ...], int]:

@@ -83,9 +83,9 @@ def _possible_fusions(feeds: Sequence[Feed]) -> dict[Shape, dict[str, int]]:
     for parts in by_attention.values():
         for roles in (ATTENTION_ROLES[1:], ATTENTION_ROLES):
             if parts.keys() >= set(roles) and len({parts[role][1] for role in roles}) == 1:
-                found[sum(parts[role][0] for role in roles), parts["key"][1]] = {
-                    role: parts[role][0] for role in roles
-                }
+                rows = {role: parts[role][0] for role in roles}
+                _, width = parts["key"]
+                found[sum(rows.values()), width] = rows
     return found
 
 

@@ -18,6 +18,7 @@ from converter.mapping.target import Slot
 from converter.tensor import Shape, Tensor, ops
 
 _MASKED = -1e4
+_MOST_CHOICES_SHOWN = 6
 
 
 class _Place(NamedTuple):
@@ -44,7 +45,7 @@ def pair_loose(
         found += [LoosePair(name, slot, _in_layout(problem, name)[1], why) for name, slot, why in placed]
         weights = [name for name in names if not _is_structural(problem, name)]
         if weights and len(weights) == len(slots):
-            choices = ", ".join(slot.name for slot in slots[:6])
+            choices = ", ".join(slot.name for slot in slots[:_MOST_CHOICES_SHOWN])
             tied += [
                 layer_line(name, {"name": slot.name}, f"one of {choices}")
                 for name, slot in zip(weights, slots)
@@ -84,10 +85,11 @@ def _settle(
         if slot is not None and slot in slots:
             yield take(name, slot, "set by the config" if name in pins else "same name")
     needed = [slot for slot in slots if not slot.optional]
-    wanted = (
-        names if len(names) == len(needed) else [name for name in names if not _is_structural(problem, name)]
-    )
-    needed = needed if len(wanted) == len(needed) else list(slots)
+    wanted = names
+    if len(wanted) != len(needed):
+        wanted = [name for name in names if not _is_structural(problem, name)]
+    if len(wanted) != len(needed):
+        needed = list(slots)
     if len(wanted) == len(needed) == 1:
         if needed[0].dtype.is_float == problem.network.loose[wanted[0]].tensor.dtype.is_float:
             yield take(wanted[0], needed[0], "the only one of its shape")

@@ -53,12 +53,7 @@ def _settings(layer: Layer, use: Found | None, layout: Layout) -> Iterator[str]:
     if layer.kind in CONVS:
         yield from _padding(layer, layout)
     if layer.kind in RECURRENT:
-        if stated["direction"] == "reverse":
-            yield "run over the sequence backwards"
-        if not has_default_activations(layer):
-            yield f"activations {', '.join(stated['activations'])}"
-        if stated.get("linear_before_reset") == 0:
-            yield "reset_after=False"
+        yield from _recurrent_settings(layer)
     if use and use.input.flattened_channels_last and layer.kind == "linear" and not layout.channels_last:
         yield "move the channels last before flattening the input"
     if use and use.input.has_mixed_axes and layer.kind in ("linear", *RECURRENT) and layout.channels_last:
@@ -67,6 +62,16 @@ def _settings(layer: Layer, use: Found | None, layout: Layout) -> Iterator[str]:
         yield "a PReLU with a slope for each channel"
     if use and layer.kind in CONVS and layout.channels_last and _reads_unflattened(use):
         yield "reshape the input with its channels first, and only then move them last"
+
+
+def _recurrent_settings(layer: Layer) -> Iterator[str]:
+    stated = layer.attributes
+    if stated["direction"] == "reverse":
+        yield "run over the sequence backwards"
+    if not has_default_activations(layer):
+        yield f"activations {', '.join(stated['activations'])}"
+    if stated.get("linear_before_reset") == 0:
+        yield "reset_after=False"
 
 
 def _reads_unflattened(use: Found) -> bool:
