@@ -52,17 +52,20 @@ class Search:
             kind = self._live.survey.modules[call.path].kind
             # An embedding of positions, or a module that wraps others, may have no value in ONNX at all.
             if kind not in (None, "embedding") and alike and not self._values.holding(call.input):
-                after = f"after {last_right!r}" if last_right else "before it, or in how inputs are passed"
-                cause = (
-                    "its input is already wrong. Look at the steps without weights "
-                    f"(activation, pooling, padding, scaling, sums) {after}, "
-                    "and for swapped layers that share an input, such as query and key"
-                )
-                twin = next((layer for layer in alike if self._has_weight(call.path, layer)), None)
-                return unexplained or Divergence(call.path, twin.nodes[0] if twin else None, cause)
+                return unexplained or self._wrong_input(call.path, alike, last_right)
             if unexplained is None and self._is_never_right_after(index):
                 unexplained = Divergence(call.path, None, "its output is none of the ONNX model's values")
         return unexplained
+
+    def _wrong_input(self, path: str, alike: Sequence[Layer], last_right: str | None) -> Divergence:
+        after = f"after {last_right!r}" if last_right else "before it, or in how inputs are passed"
+        cause = (
+            "its input is already wrong. Look at the steps without weights "
+            f"(activation, pooling, padding, scaling, sums) {after}, "
+            "and for swapped layers that share an input, such as query and key"
+        )
+        twin = next((layer for layer in alike if self._has_weight(path, layer)), None)
+        return Divergence(path, twin.nodes[0] if twin else None, cause)
 
     def _is_never_right_after(self, index: int) -> bool:
         return not any(self._values.holding(call.outputs[0]) for call in self._calls[index + 1 :])
@@ -117,18 +120,8 @@ class Search:
             return Divergence(path, node, "its weights are not this node's")
         if found:
             return Divergence(path, node, str(found[0]))
-        is_padded = call.input.size != values.arrays[layer.input].size
-        pads = (Geometry(sized).pads(sized.attributes) or ()) if is_padded else ()
-        if is_padded and not values.same_order(layer.input, call.input, pads):
-            return Divergence(path, node, f"the padding before it should be {list(pads)}")
-        if layer.kind == "linear" and call.input.ndim == 2 and not values.same_order(layer.input, call.input):
-            cause = (
-                "its input has the right values in another order, as after a flatten of H,W,C where ONNX "
-                "flattens C,H,W, and its weight is not permuted to match"
-            )
-            return Divergence(path, node, cause)
-        if layer.kind in CONVS and not values.same_order(layer.input, call.input, pads):
-            return Divergence(path, node, "its input has the right values in another order")
+        if misplaced := self._misplaced_input(sized, call.input):
+            return Divergence(path, node, misplaced)
         cause = "its input is right, so check its bias, its statistics and the axis order of its weights"
         if norm and self._live.survey.modules[norm.path].kind and not self._feeds_a_norm(layer):
             epsilon = self._live.survey.modules[norm.path].attributes["epsilon"]
@@ -138,6 +131,22 @@ class Search:
             )
             return Divergence(norm.path, node, cause)
         return Divergence(path, node, cause)
+
+    def _misplaced_input(self, layer: Layer, given: Array) -> str | None:
+        """What is wrong with an input that has the right values, if they lie in the wrong places."""
+        values = self._values
+        is_padded = given.size != values.arrays[layer.input].size
+        pads = (Geometry(layer).pads(layer.attributes) or ()) if is_padded else ()
+        if is_padded and not values.same_order(layer.input, given, pads):
+            return f"the padding before it should be {list(pads)}"
+        if layer.kind == "linear" and given.ndim == 2 and not values.same_order(layer.input, given):
+            return (
+                "its input has the right values in another order, as after a flatten of H,W,C where ONNX "
+                "flattens C,H,W, and its weight is not permuted to match"
+            )
+        if layer.kind in CONVS and not values.same_order(layer.input, given, pads):
+            return "its input has the right values in another order"
+        return None
 
     def _feeds_a_norm(self, layer: Layer) -> bool:
         return any(other.kind == "batch_norm" and other.input == layer.output for other in self._layers)
