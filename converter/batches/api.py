@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -116,13 +117,20 @@ def _find(sources: list[str], flags: Mapping[str, Any]) -> list[Found]:
     models = []
     for source in sources:
         is_folder = os.path.isdir(source)
-        if source.lower().endswith(_JOB_LIST_SUFFIXES) and not is_folder:
+        if not is_folder and _is_job_list(source):
             from converter.batches.joblist import read_job_list
 
             models += read_job_list(source, {name: v for name, v in flags.items() if v is not None})
         else:
             models += find_models(source, options, under_own_name=several_folders and is_folder)
     return models
+
+
+def _is_job_list(source: str) -> bool:
+    if source.lower().endswith(".json") and os.path.isfile(source):
+        with open(source, "rb") as file:  # ONNX has a JSON form too, which starts with its version.
+            return not re.search(rb'"ir_?[vV]ersion"', file.read(1024))
+    return source.lower().endswith(_JOB_LIST_SUFFIXES)
 
 
 def _run(

@@ -8,8 +8,8 @@ from itertools import islice
 from typing import Any
 
 from converter.api.inspect import Inspection, inspect
-from converter.cli.table import fitted, print_lines, table, wrapped
-from converter.errors import ConfigError
+from converter.cli.table import fitted, folded, print_lines, table, wrapped
+from converter.errors import ConfigError, ModelError
 from converter.reader import Model, ValueInfo
 from converter.text import byte_size, counted, elide
 
@@ -56,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.graph and isinstance(found.source, Model):
         from converter.inspection.graph_text import model_lines
 
-        sections.append([*model_lines(found.source)])
+        sections.append([part for line in model_lines(found.source) for part in folded(line)])
     print_lines([line for section in sections for line in ("", *section)][1:] or _summary_lines(found))
     return 0
 
@@ -82,6 +82,10 @@ def _summary_lines(found: Inspection) -> Iterator[str]:
 def _model_lines(model: Model) -> Iterator[str]:
     yield from _list("Format", ["ONNX", f"IR {model.ir_version}", byte_size(model.file_size)])
     yield from _rows("External", model.external_locations)
+    try:
+        model.check_files()
+    except ModelError as error:  # The graph is worth seeing even without its weights.
+        yield from wrapped("Problem".ljust(_LABEL_WIDTH), str(error).split(), separator="")
     yield from _list("Opsets", [f"{name or 'ai.onnx'} {version}" for name, version in model.opsets.items()])
     yield from _rows("Producer", [f"{model.producer_name} {model.producer_version}".strip()])
     yield from _rows("Domain", [model.domain])

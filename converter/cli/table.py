@@ -67,3 +67,13 @@ def table(rows: Sequence[Sequence[str]], numeric: Container[int] = (), indent: i
     else:
         for name, rest in zip(names, rests):
             yield from (name, 2 * _GAP + rest)
+
+
+def folded(line: str) -> list[str]:
+    """Break a line between words, to fit a terminal. A word that is too long is shortened."""
+    width = terminal_width()
+    if width is None or len(line) <= width:
+        return [line]
+    indent = line[: len(line) - len(line.lstrip())][: width // 2]
+    first, *rest = wrapped(indent + 2 * _GAP, line.split(), separator="")
+    return [indent + first.lstrip(), *rest]

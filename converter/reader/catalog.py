@@ -83,7 +83,7 @@ class Catalog:
         yield from ((prefix, name, tensor) for name, tensor in graph.constants.items())
         yield from ((prefix, tensor.name, tensor) for tensor in self._shadowed.get(graph, ()))
         for name, tensor in graph.constants.items():
-            if is_shape_like(tensor) and not any(map(_takes_weights, graph.consumers(name))):
+            if is_shape_like(tensor) and not _is_used_as_data(name, graph):
                 self._indices.add(tensor)
         for node in graph.nodes:
             if node.attributes and node.op_type not in ("Constant", "ConstantOfShape"):
@@ -105,5 +105,11 @@ class Catalog:
                 yield prefix, f"{owner}.{name}", tensor
 
 
-def _takes_weights(node: Node) -> bool:
-    return any(word in node.op_type for word in _WEIGHT_OPS)
+def _is_used_as_data(name: str, graph: Graph) -> bool:
+    for node in graph.consumers(name):
+        if any(word in node.op_type for word in _WEIGHT_OPS):
+            return True
+        # A table that the model's data looks into, and not a shape from which one length is picked.
+        if node.op_type == "Gather" and node.inputs[0] == name and node.inputs[-1] not in graph.constants:
+            return True
+    return False

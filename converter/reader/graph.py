@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from converter.errors import ModelError
 from converter.reader.wire import Data, Message, WireError
 from converter.tensor import DType, Tensor
+from converter.text import printable
 
 _brief = reprlib.Repr()
 _brief.maxtuple = 8
@@ -39,7 +40,7 @@ class ValueInfo(NamedTuple):
         return tensor if self.kind == "tensor" else f"{self.kind} of {tensor}"
 
     def __repr__(self) -> str:
-        return f"ValueInfo({self.name!r}, {self.type})"
+        return f"ValueInfo({self.name!r}, {printable(self.type)})"
 
 
 class AttributeReference(NamedTuple):
@@ -102,7 +103,7 @@ class Node:
     def __repr__(self) -> str:
         attributes = "".join(f", {name}={_brief.repr(value)}" for name, value in self.attributes.items())
         edges = f"{_brief.repr(self.inputs)} -> {_brief.repr(self.outputs)}"
-        return f"Node({self.name!r}, {self.op_type}, {edges}{attributes})"
+        return printable(f"Node({self.name!r}, {self.op_type}, {edges}{attributes})")
 
 
 class Graph:

@@ -140,9 +140,16 @@ class Model:
         """The external data files as the model names them, relative to its folder."""
         return list(self._external.files)
 
-    def check_files(self) -> list[str]:
-        """The paths of the model and of its external data. Raises if one is missing or too short."""
-        return [*filter(None, [self.path]), *(file.check() for file in self._external.files.values())]
+    def check_files(self, checksums: bool = False) -> list[str]:
+        """The paths of the model and of its external data. Raises if one is missing or too short.
+
+        With `checksums`, the files that state one are read and verified now, and not on first use.
+        """
+        files = self._external.files.values()
+        paths = [*filter(None, [self.path]), *(file.check() for file in files)]
+        for file in files if checksums else ():
+            file.view(0, 0)
+        return paths
 
     def close(self) -> None:
         """Let go of the file. Tensors and arrays already taken stay valid, and keep it mapped."""

@@ -42,6 +42,8 @@ def writer_for_path(path: str) -> Writer:
     for plugin in _plugins():
         if path.lower().endswith(tuple((writer := find_writer(plugin.name)).suffixes)):
             return writer
+    if path.lower().endswith(".keras"):
+        raise ConfigError(f"{path}: a .keras file also holds the model's code; name the output .weights.h5")
     formats = ", ".join(_format_names())
     raise ConfigError(f"{path}: the suffix does not tell the format; change it, or pass --format ({formats})")
 

@@ -87,3 +87,25 @@ def test_the_summary_imports_nothing_heavy(model):
     output = subprocess.check_output([sys.executable, "-c", script, "inspect", model], text=True)
     assert "303 parameters" in output
     assert not {"numpy", "yaml", "h5py", "onnx", "converter.layers"} & set(output.splitlines()[-1].split())
+
+
+def test_the_graph_shows_small_constants_in_place(tmp_path, shown):
+    factor = helper.make_node("Constant", [], ["four"], value_float=4.0)
+    nodes = [
+        factor,
+        helper.make_node("Mul", ["x", "four"], ["y"]),
+        helper.make_node("Reshape", ["y", "to"], ["z"]),
+    ]
+    graph = helper.make_graph(nodes, "g", [], [], [numpy_helper.from_array(np.int64([2, -1]), "to")])
+    onnx.save(helper.make_model(graph), tmp_path / "m.onnx")
+    lines = shown(str(tmp_path / "m.onnx"), "--graph").splitlines()
+    assert [line.partition("  #")[0].strip() for line in lines[1:]] == [
+        "y = Mul(x, 4)",
+        "z = Reshape(y, [2,-1])",
+    ]
+
+
+def test_missing_external_data_is_pointed_out(model, shown, tmp_path):
+    onnx.save(onnx.load(model), model, save_as_external_data=True, location="weights.bin")
+    (tmp_path / "weights.bin").unlink()
+    assert "is missing" in " ".join(shown(model).split())

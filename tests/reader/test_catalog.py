@@ -93,3 +93,8 @@ def test_classic_models_keep_their_parameters_in_attributes():
         "LinearRegressor", ["x"], ["y"], "fit", domain="ai.onnx.ml", coefficients=[2.0, 3.0]
     )
     assert first_values(model_bytes(nodes=[node])) == {"fit.coefficients": 2}
+
+
+def test_a_small_integer_table_is_a_weight():
+    nodes = [constant("table", np.arange(5)), helper.make_node("Gather", ["table", "x"], ["y"])]
+    assert list(converter.load(model_bytes(nodes=nodes)).weights) == ["table"]
