@@ -11,16 +11,19 @@ from converter.layers import Layer, find_layers
 from converter.mapping.config import ConfigSource, load_config
 from converter.mapping.matching import Match, match_target
 from converter.mapping.matching.following import plan_for_match
+from converter.mapping.target import Target
 from converter.reader import Model, ModelSource
+from converter.targets.flattening import other_orders
 from converter.targets.inputs import make_inputs
 from converter.targets.live import adapt
 from converter.targets.settings import differences
+from converter.tensor import Array
 
 
 def load_into(target: object, model: ModelSource, *, config: ConfigSource | None = None) -> Match:
     """Fill a live PyTorch, Keras, Flax NNX or MLX model with an ONNX model's weights: wholly, or not at all.
 
-    The target is run once in inference mode, to learn the order of its calls.
+    The target is run in inference mode, to learn the order of its calls, and of its flattened feature maps.
 
     Args:
         target: the user's model.
@@ -40,9 +43,17 @@ def load_into(target: object, model: ModelSource, *, config: ConfigSource | None
         f"{loaded.label} and {described.label}: {problem}" for problem in _conflicts(found, loaded)
     ]:
         raise MatchError(*dict.fromkeys(problems))
-    plan = plan_for_match(loaded, described, found)
-    live.assign({key: tensor.numpy() for key, tensor in plan.tensors.items()})
+    arrays = _arrays(loaded, described, found)
+    if corrections := list(other_orders(live, loaded, found, arrays)):
+        for selector, key, value in corrections:
+            found.data["layers"][selector][key] = value
+        arrays = _arrays(loaded, described, found)
+    live.assign(arrays)
     return found
+
+
+def _arrays(model: Model, target: Target, found: Match) -> dict[str, Array]:
+    return {key: tensor.numpy() for key, tensor in plan_for_match(model, target, found).tensors.items()}
 
 
 def _conflicts(found: Match, model: Model) -> Iterator[str]:

@@ -7,10 +7,12 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from converter.api.load import load
 from converter.errors import ConfigError, ModelError
 from converter.layers import find_layers
-from converter.reader import Model, ModelSource
+from converter.reader import Model, ModelSource, ValueInfo
 from converter.targets.inputs import arrangements, make_inputs
 from converter.targets.live import LiveModel, Observation, RunError, adapt
 from converter.targets.verification.divergence import Search
@@ -60,6 +62,7 @@ def verify(
         if number is not None and not 0 <= number < math.inf:
             raise ConfigError(f"{name} must be zero or more, and finite, not {number}")
     live, source = adapt(model), load(onnx)
+    source.check_files(checksums=True)
     feed = make_inputs(source, seed, shapes, _by_name(source, inputs))
     live.build(source, feed)
     dtypes = set() if weights is None else load_weights(live, os.fspath(weights))
@@ -83,9 +86,26 @@ def verify(
             return result
         mismatches.append((result, arranged))
     if not mismatches:
-        raise errors[0]
+        is_open = inputs is None and not shapes and any(_has_open_size(value) for value in source.inputs)
+        advice = ["the ONNX model leaves sizes open; give them with --shape, in ONNX's axis order"] * is_open
+        raise RunError(*errors[0].problems, *advice) from errors[0].__cause__
     result, arranged = mismatches[0]
+    if _is_unstable(source, feed, expected, atol, rtol):
+        return result._replace(unstable=True)
     return result._replace(divergence=_locate(source, feed, live, arranged, result))
+
+
+def _is_unstable(
+    source: Model, feed: Mapping[str, Array], expected: Mapping[str, Array], atol: float, rtol: float
+) -> bool:
+    """Whether the ONNX model fails against itself, when its inputs change by no more than rounding does."""
+    nudged = {name: np.nextafter(x, 2 * x) if x.dtype.kind == "f" else x for name, x in feed.items()}
+    checks = check_outputs(expected, run_outputs(source, nudged), atol, rtol, False)
+    return any(check.allowed < check.error < math.inf for check in checks)
+
+
+def _has_open_size(value: ValueInfo) -> bool:
+    return any(not isinstance(dim, int) or dim < 0 for dim in (value.shape or ())[1:])
 
 
 def _by_name(model: Model, inputs: Any) -> Mapping[str, Any] | None:

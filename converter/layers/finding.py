@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from converter.layers.exporters import Traces
 from converter.layers.flow import MALFORMED, Flow, Op, build_flow
@@ -13,7 +13,7 @@ from converter.layers.leftovers import account
 from converter.layers.names import name_layers
 from converter.layers.originals import restore_parameters
 from converter.reader import Model
-from converter.tensor import Entry, Shape
+from converter.tensor import Entry, Shape, Tensor
 
 
 class Network:
@@ -26,12 +26,19 @@ class Network:
         left_out: the constants that are no weights, each with the reason.
     """
 
-    def __init__(self, flow: Flow, uses: list[Found]) -> None:
+    def __init__(self, flow: Flow, uses: list[Found], tensors: Mapping[str, Tensor]) -> None:
         self.flow = flow
         self.uses = uses
         self.loose: dict[str, Entry] = {}
         self.first_reader: dict[str, Op] = {}
         self.left_out: dict[str, str] = {}
+        self._tensors = tensors
+
+    def keep(self, names: Iterable[str]) -> None:
+        """Count these as loose weights after all, if they were left out."""
+        for name in names:
+            if self.left_out.pop(name, None):
+                self.loose[name] = Entry(self._tensors[name], (name,))
 
     @property
     def layers(self) -> list[Layer]:
@@ -43,7 +50,7 @@ def find_layers(model: Model, input_shapes: Mapping[str, Shape] | None = None) -
     """`input_shapes` settle the sizes that the graph leaves open."""
     flow = build_flow(model, input_shapes)
     found = sorted(_recognise(flow), key=lambda use: use.ops[0].index)
-    network = Network(flow, [use for use in found if use.layer.tensors])
+    network = Network(flow, [use for use in found if use.layer.tensors], model.weights)
     inside = {op for use in network.uses for op in use.ops}
     for use in network.uses:
         layer = use.layer

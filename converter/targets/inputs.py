@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from converter.errors import ConfigError
+from converter.layers.flow.feature_maps import looks_channels_last
 from converter.reader import Model, Node, ValueInfo
 from converter.reader.convs import CONV_WEIGHT_INPUT
 from converter.tensor import Array, Shape
@@ -64,8 +65,8 @@ def arrangements(model: Model, inputs: Mapping[str, Array], channels_last: bool)
             moved[name], expected = np.moveaxis(array, 1, -1), expected or channels_last
         elif _has_channels_last(model, name, array.ndim):
             moved[name] = np.moveaxis(array, -1, 1)
-        elif array.ndim > 3 and channels_last:
-            moved[name] = np.moveaxis(array, 1, -1)
+        elif array.ndim > 3 and channels_last and not looks_channels_last(array.shape):
+            moved[name], expected = np.moveaxis(array, 1, -1), True
     if all(moved[name] is array for name, array in inputs.items()):
         return [moved]
     return [moved, dict(inputs)] if expected else [dict(inputs), moved]
@@ -83,7 +84,10 @@ def _typed(model: Model, value: ValueInfo, array: Any) -> Array:
 def _check_shape(model: Model, value: ValueInfo, shape: Shape) -> None:
     dims = shape if value.shape is None else value.shape
     if len(dims) != len(shape) or any(n < 0 or (_is_fixed(dim) and dim != n) for dim, n in zip(dims, shape)):
-        raise ConfigError(f"{model.label}: input {value.name!r} is {value.type}, but got shape {list(shape)}")
+        hint = "; use ONNX's axis order, whatever your model's" if len(shape) > 2 else ""
+        raise ConfigError(
+            f"{model.label}: input {value.name!r} is {value.type}, but got shape {list(shape)}{hint}"
+        )
 
 
 def _is_fixed(dim: int | str | None) -> bool:
@@ -119,8 +123,11 @@ def _values(model: Model, value: ValueInfo, shape: Shape, random: np.random.Gene
     if value.dtype == "uint8":
         return random.integers(256, size=shape)
     if value.dtype and value.dtype.is_integer:
-        counts_up = "position" in name and shape
-        return np.broadcast_to(np.arange(shape[-1]), shape) if counts_up else np.ones(shape, np.int64)
+        if "position" in name and shape:
+            return np.broadcast_to(np.arange(shape[-1]), shape)
+        # Data must vary, or a port that ignores it would pass. Zeros and ones are valid nearly everywhere.
+        is_setting = len(shape) < 2 or shape[-1] == 1 or "len" in name
+        return np.ones(shape, np.int64) if is_setting else random.integers(2, size=shape)
     return random.standard_normal(shape, np.float32)
 
 

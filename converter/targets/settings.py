@@ -89,7 +89,7 @@ def _conv_differences(
     if found or not ("pads" in theirs or "auto_pad" in theirs):
         return
     if geometry.is_transposed:
-        yield from _cropping_differences(ours, theirs, geometry)
+        yield from _cropping_differences(ours, theirs, geometry, observed)
         return
     # "Same" padding depends on the size only modulo the stride, so these cases stand for every size.
     for offset in range(max(geometry.strides, default=1)):
@@ -125,14 +125,14 @@ def _described(side: Mapping[str, Any], pads: Pads) -> str:
 
 
 def _cropping_differences(
-    ours: Mapping[str, Any], theirs: Mapping[str, Any], geometry: Geometry
+    ours: Mapping[str, Any], theirs: Mapping[str, Any], geometry: Geometry, observed: Sequence[int] | None
 ) -> Iterator[Difference]:
     """A transposed conv's pads crop its output, and output padding gives some of the end back."""
     rank = geometry.rank
     sides = []
     for side in (ours, theirs):
         extra = tuple(side.get("output_padding") or (0,) * rank)
-        if (pads := geometry.pads(side)) is None:
+        if (pads := geometry.pads(side) or geometry.pads(side, observed and observed[2:])) is None:
             yield Difference("the output shape", tuple(side["output_shape"]), "not fixed")
             return
         sides.append((pads, extra, (*pads[:rank], *(end - more for end, more in zip(pads[rank:], extra)))))

@@ -143,3 +143,32 @@ def test_padding_that_differs_from_the_default_is_noted(layout, attributes, note
     graph = Graph(1, 2, 6)
     graph.conv("x", "m", 4, 2, 3, **attributes)
     assert note in "".join(graph.plan(layout).notes)
+
+
+def test_a_weight_that_a_loop_carries_unchanged_is_a_layers():
+    def declared(*names):
+        return [helper.make_empty_tensor_value_info(name) for name in names]
+
+    steps = [helper.make_node("MatMul", ["h", "w"], ["next"]), helper.make_node("Identity", ["w"], ["same"])]
+    body = helper.make_graph(steps, "body", declared("i", "go", "h", "w"), declared("go", "next", "same"))
+    graph = Graph(2, 3)
+    inputs = [graph.constant(np.int64(2)), "", "x", graph.weight("fc.weight", 3, 3)]
+    graph.nodes.append(helper.make_node("Loop", inputs, ["y", "spare"], body=body))
+    assert list(graph.plan().entries) == ["fc.weight"]
+    np.testing.assert_array_equal(graph.plan().tensors["fc.weight"], graph.arrays["fc.weight"].T)
+
+
+def test_a_convs_bias_is_found_behind_a_crop():
+    graph = Graph(1, 2, 5, 1)
+    y = graph.node("Conv", "x", graph.weight("conv.weight", 3, 2, 2, 1))
+    graph.node(
+        "Add", graph.node("Squeeze", graph.node("Slice", y, [0], [1], [3]), [3]), graph.weight("b", 1, 3, 1)
+    )
+    np.testing.assert_array_equal(graph.plan().tensors["conv.bias"], graph.arrays["b"].ravel())
+
+
+def test_the_config_can_ask_for_a_rank_0_constant():
+    graph = Graph(2, 3)
+    graph.node("Mul", graph.gemm("x", "fc", 4, 3), graph.constant(np.float32(2.5), "c"))
+    assert "c" in graph.plan().unwritten()
+    assert graph.plan(config={"layers": {"c": "scale"}}).tensors["scale"].numpy() == 2.5

@@ -127,3 +127,16 @@ def test_python_data_that_contains_itself():
     rules.append(rules)
     with pytest.raises(converter.ConfigError, match="limit of 32"):
         load_config({"rules": rules})
+
+
+@pytest.mark.parametrize(
+    ("config", "remedy"),
+    [
+        ({"layers": {"Conv#0": {"batchnorm": False}}}, "batch norm's name"),
+        ({"rules": [{"regex": "(a)", "to": r"x.\1"}]}, "{1}"),
+    ],
+)
+def test_habits_from_other_tools_are_corrected(config, remedy):
+    with pytest.raises(converter.ConfigError) as caught:
+        load_config(config)
+    assert remedy in str(caught.value)

@@ -246,3 +246,37 @@ def test_a_model_in_the_hugging_face_cache(tagger, tmp_path):
     assert verify(snapshot / "tagger.onnx", model)
     model.first.bias.data += 1
     assert verify(snapshot / "tagger.onnx", model).divergence.path == "first"
+
+
+class Counts(nn.Module):
+    """Uses its integers as numbers, and not as indices."""
+
+    def __init__(self, reverses=False):
+        super().__init__()
+        torch.manual_seed(0)
+        self.fc, self.reverses = nn.Linear(16, 3), reverses
+
+    def forward(self, x):
+        return self.fc((x.flip(1) if self.reverses else x).float())
+
+
+def test_integer_data_varies(tmp_path):
+    torch.onnx.export(Counts(), (torch.ones(1, 16, dtype=torch.int64),), tmp_path / "m.onnx", dynamo=False)
+    assert verify(tmp_path / "m.onnx", Counts())
+    assert not verify(tmp_path / "m.onnx", Counts(reverses=True))
+
+
+def test_widened_weights_get_the_tolerance_of_their_own_type(tmp_path):
+    converter.convert(ARCFACE, tmp_path / "w.npz", config="arcface-r50", dtype="bfloat16")
+    assert verify(ARCFACE, example("pytorch").narrow(), tmp_path / "w.npz")
+
+
+def test_an_onnx_model_that_magnifies_rounding_is_blamed_and_not_a_layer(tmp_path):
+    class Chaotic(nn.Linear):
+        def forward(self, x):
+            return (super().forward(x.double()) * 1e6).sin().float()
+
+    torch.manual_seed(0)
+    torch.onnx.export(Chaotic(8, 8).double(), (torch.ones(1, 8),), tmp_path / "m.onnx", dynamo=False)
+    result = verify(tmp_path / "m.onnx", Chaotic(8, 8).double())
+    assert (bool(result), result.unstable, result.divergence) == (False, True, None)

@@ -33,7 +33,7 @@ class _Place(NamedTuple):
 
 def build_flow(model: Model, input_shapes: Mapping[str, Shape] | None = None) -> Flow:
     builder = _Builder(model)
-    builder.add_graph(model.graph, _Place(ChainMap(), {}))
+    builder.add_graph(model.graph, _Place(ChainMap(), {}), {})
     flow = builder.flow
     for value in flow.inputs:
         value.shape = (input_shapes or {}).get(value.name, value.shape)
@@ -56,8 +56,8 @@ class _Builder:
         self._inlined = 0
         self._has_blocked_weights = False
 
-    def add_graph(self, graph: Graph, place: _Place) -> list[Value]:
-        """Returns the graph's outputs."""
+    def add_graph(self, graph: Graph, place: _Place, fixed: Mapping[str, Value]) -> list[Value]:
+        """Returns the graph's outputs. `fixed` holds those of its inputs that are constant."""
         values = place.values
         for name, tensor in graph.initializers.items():
             values[name] = self._stored(name, tensor)
@@ -66,6 +66,7 @@ class _Builder:
             _declare(value, declared, symbolic=True)
             if place.top_level:
                 self.flow.inputs.append(value)
+        values.update(fixed)
         for node in graph.topological_order():
             self._add_node(node, graph, place)
         for declared in (*graph.value_info.values(), *graph.outputs):
@@ -99,7 +100,12 @@ class _Builder:
         op.inputs = inputs
         op.outputs = [Value(name) for name in node.outputs or [""]]
         for subgraph in node.subgraphs:
-            inputs += self.add_graph(subgraph, place._replace(values=values.new_child(), top_level=False))
+            inner = place._replace(values=values.new_child(), top_level=False)
+            carried = _carried_constants(node, subgraph, inputs)
+            inputs += self.add_graph(subgraph, inner, carried)
+            # The loop itself only passes these on, so it does not count as their reader.
+            passed_on = [value.constant for value in carried.values()]
+            inputs[:] = [ABSENT if value.constant in passed_on else value for value in inputs]
         if op.type == "com.microsoft.nchwc.Conv" and not self._has_blocked_weights:
             self._has_blocked_weights = True
             self.flow.problems.append(
@@ -131,8 +137,27 @@ class _Builder:
         inner = _Place(
             values, {**function.defaults, **attributes}, f"{place.prefix}{node.name}/", place.calls + 1, False
         )
-        self.add_graph(function.body, inner)
+        self.add_graph(function.body, inner, {})
         return [values.get(name, ABSENT) for name in function.outputs]
+
+
+def _carried_constants(node: Node, body: Graph, inputs: list[Value]) -> dict[str, Value]:
+    """The loop variables that start as a constant, and that the body hands on unchanged."""
+    if node.op_type not in ("Loop", "Scan"):
+        return {}
+    # A Loop's variables follow its count and its condition, and it returns the condition first.
+    first_input, first_output = (2, 1) if node.op_type == "Loop" else (0, 0)
+    end = len(body.all_inputs) - node.attributes.get("num_scan_inputs", 0)
+    carried = {}
+    for declared, start, result in zip(
+        body.all_inputs[first_input:end], inputs[first_input:], body.outputs[first_output:]
+    ):
+        name = result.name
+        while (maker := body.producer(name)) and maker.op_type == "Identity" and maker.inputs:
+            name = maker.inputs[0]
+        if start.constant and name == declared.name:
+            carried[name] = start
+    return carried
 
 
 def _resolved(attributes: Mapping[str, Any], caller: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from converter.layers.flow import op_types
 from converter.layers.flow.dims import axes_of, known, permutation, product
-from converter.layers.flow.values import MALFORMED, SHAPE_READERS, Dim, Dims, Op, Segment, Value
+from converter.layers.flow.values import ABSENT, MALFORMED, SHAPE_READERS, Dim, Dims, Op, Segment, Value
 
 UNKNOWN_SEGMENTS = (Segment(None, None),)
 
@@ -22,6 +22,7 @@ _PRODUCTS = frozenset(["MatMul", "FusedMatMul", "Gemm", "FusedGemm", "GemmFastGe
 # What comes out of these is laid out alike in every framework.
 _ENDS = SHAPE_READERS | _PRODUCTS | {"LSTM", "GRU", "RNN", "Attention", "MultiHeadAttention"}
 _MOST_TRACKED = 256
+_MOST_COLOURS = 4
 
 
 def track_feature_map(op: Op) -> None:
@@ -47,8 +48,23 @@ def track_feature_map(op: Op) -> None:
                 value.map_is_lost = True
                 value.segments = source.segments and UNKNOWN_SEGMENTS
     elif op.type in ("Reshape", "Flatten") and op.output.rank == 2 and is_image:
-        image = data.origin(op_types.SAME_SHAPE)
-        op.output.has_mixed_axes = image.producer is None and 1 not in (data.shape or ())[1:]
+        _flatten_input(op, data)
+
+
+def _flatten_input(op: Op, data: Value) -> None:
+    """An input image that is flattened as it is counts as a map, in the order that its shape suggests."""
+    image = data
+    while image.producer and image.producer.type in op_types.SAME_SHAPE | op_types.BROADCASTING:
+        image = next((value for value in image.producer.inputs if not value.constant), ABSENT)
+    if image and image.producer is None and data.shape and not looks_channels_last(data.shape):
+        data.channel_axis, data.last_map = 1, data.shape
+        track_feature_map(op)
+
+
+def looks_channels_last(shape: Dims) -> bool:
+    """ONNX's images have their channels first, unless only the last axis is short enough to be colours."""
+    second, last = _number(shape[1]), _number(shape[-1])
+    return last is not None and last <= _MOST_COLOURS and (second is None or second > _MOST_COLOURS)
 
 
 def _carry(op: Op, source: Value, value: Value) -> None:
@@ -101,7 +117,7 @@ def _reshape(op: Op, source: Value, value: Value) -> None:
         elif axis < len(before) - 1:
             value.has_mixed_axes = True
         elif product(before[1:-1]) != 1:
-            value.flattened_channels_last = True
+            value.flattened_channels_last = _number(before[-1])
     elif axis is not None and before and len(after) > axis and _alike(before[: axis + 1], after[: axis + 1]):
         value.channel_axis = axis
     elif before and axis == len(before) - 1 and before[-1] == after[-1] and _number(after[-1]):

@@ -4,8 +4,8 @@ from converter.layers.flow.values import TRANSPARENT
 
 SAME_SHAPE = TRANSPARENT | frozenset(
     """
-    Abs Atan BatchNormalization BiasGelu Ceil Celu Clip Cos CumSum DynamicQuantizeLinear Elu Erf Exp
-    FastGelu Floor Gelu GroupNormalization HardSigmoid HardSwish InstanceNormalization LRN
+    Abs Affine Atan BatchNormalization BiasGelu Ceil Celu Clip Cos CumSum DynamicQuantizeLinear Elu Erf Exp
+    FastGelu Floor Gelu GroupNormalization HardSigmoid HardSwish ImageScaler InstanceNormalization LRN
     LayerNormalization LeakyRelu Log LogSoftmax LpNormalization MeanVarianceNormalization Mish Neg Not
     PRelu QLinearLeakyRelu QLinearSigmoid QuickGelu RMSNormalization Reciprocal Relu RotaryEmbedding
     Round Selu Shrink Sigmoid Sign SimplifiedLayerNormalization Sin SkipLayerNormalization

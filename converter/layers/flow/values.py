@@ -63,7 +63,8 @@ class Value:
     map_is_lost = False
     segments: tuple[Segment, ...] | None = None
     per_feature_ops: tuple[Op, ...] = ()
-    flattened_channels_last = False
+    # The number of channels, if a map was flattened with them last.
+    flattened_channels_last: int | None = None
     has_mixed_axes = False
 
     def __init__(self, name: str, constant: Entry | None = None, alias: str = "") -> None:

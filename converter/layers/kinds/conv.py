@@ -10,7 +10,7 @@ from converter.layers.flow.values import TRANSPARENT
 from converter.layers.kinds.found import Found, channel_axis, constant_operand, vector_axis
 from converter.reader.convs import conv_attributes
 
-_BEFORE_BIAS = TRANSPARENT | {"Squeeze", "Unsqueeze", "Transpose", "Reshape"}
+_BEFORE_BIAS = TRANSPARENT | {"Squeeze", "Unsqueeze", "Transpose", "Reshape", "Slice"}
 
 
 def _conv(op: Op) -> Iterator[Found]:

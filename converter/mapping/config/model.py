@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 from converter.mapping.patterns import Pattern
 from converter.tensor import DType, Tensor
 
+CHANNELS_FIRST = "channels_first"
+
 
 class Step(NamedTuple):
     label: str
@@ -38,7 +40,8 @@ class LayerSetting(NamedTuple):
     batchnorm_epsilon: float | None = None
     bias: bool | None = None
     affine: bool | None = None
-    flatten: tuple[int, ...] | None = None
+    flatten: tuple[int, ...] | str | None = None
+    unflatten: bool | None = None
     fold: bool | None = None
     stack_index: int | None = None
     variant: str | None = None

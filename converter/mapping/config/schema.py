@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 from converter.mapping.config import spelling
 from converter.mapping.config.document import Item, collecting, scalar
-from converter.mapping.config.model import Config, LayerSetting, Rule
+from converter.mapping.config.model import CHANNELS_FIRST, Config, LayerSetting, Rule
 from converter.mapping.config.steps import INTEGER, integers, read_step
 from converter.mapping.patterns import REGEX_PREFIX, Pattern
 
@@ -78,6 +79,8 @@ def _inconsistency(rule: Rule) -> str | None:
         if target.text.startswith(REGEX_PREFIX):
             return "`to` is a name, not a regular expression; refer to groups as {1} or {name}"
         for source in rule.sources:
+            if source.text.startswith(REGEX_PREFIX) and re.search(r"\\(\d|g<)|\$\d", target.text):
+                return "in `to`, refer to a group as {1} or {name}"
             if unknown := set(target.captures) - set(source.captures):
                 return f"`to` uses {{{min(unknown)}}}, which {source.text!r} does not capture"
     return None
@@ -93,7 +96,17 @@ def _layers(item: Item) -> tuple[LayerSetting, ...]:
     return tuple(settings)
 
 
-def _flatten(item: Item) -> tuple[int, ...]:
+def _norm_name(item: Item) -> str:
+    if (name := item.text()).lower() in ("true", "false", "yes", "no"):
+        raise item.error(
+            f"this is the batch norm's name in your model, not {name}; leave it out if there is none"
+        )
+    return name
+
+
+def _flatten(item: Item) -> tuple[int, ...] | str:
+    if isinstance(item.value, str) and item.value.lower().replace("-", "_") == CHANNELS_FIRST:
+        return CHANNELS_FIRST
     if isinstance(item.value, str) and item.value.lower() in ("false", "no", "off"):
         return ()
     shape = integers(item)
@@ -116,12 +129,13 @@ _RULE_KEYS: dict[str, Callable[[Item], Any]] = {
 }
 _LAYER_KEYS: dict[str, Callable[[Item], Any]] = {
     "name": Item.text,
-    "batchnorm": Item.text,
-    "batchnorm_before": Item.text,
+    "batchnorm": _norm_name,
+    "batchnorm_before": _norm_name,
     "batchnorm_epsilon": _EPSILON,
     "bias": _BOOLEAN,
     "affine": _BOOLEAN,
     "flatten": _flatten,
+    "unflatten": _BOOLEAN,
     "fold": _BOOLEAN,
     "stack_index": INTEGER,
     "variant": lambda item: item.text().lower(),

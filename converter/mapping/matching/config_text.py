@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from converter.text import printable
@@ -38,3 +38,8 @@ def as_flow(value: Any) -> str:
         return f"[{', '.join(map(as_flow, value))}]"
     is_plain = isinstance(value, str) and value != "null" and re.fullmatch(r"\w[\w./#-]*", value, re.ASCII)
     return str(value) if is_plain else json.dumps(value)
+
+
+def tie_message(lines: Sequence[str]) -> str:
+    heading = "these fit in more than one way. Check each line, and put them in a config for -c:"
+    return "\n".join([heading, "layers:", *lines])

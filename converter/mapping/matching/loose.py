@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from converter.errors import MatchError
 from converter.mapping.matching import vocabulary
-from converter.mapping.matching.config_text import as_flow, layer_line
+from converter.mapping.matching.config_text import as_flow, layer_line, tie_message
 from converter.mapping.matching.problem import Problem
-from converter.mapping.matching.refusals import UNFILLED, UNUSED, listing, tie_message
+from converter.mapping.matching.refusals import UNFILLED, UNUSED, listing
 from converter.mapping.matching.solver import Pair
 from converter.mapping.matching.writing import LoosePair
 from converter.mapping.patterns import literal_pattern
@@ -44,6 +44,8 @@ def pair_loose(
         placed = list(_settle(problem, pairs, names, slots, pins))
         found += [LoosePair(name, slot, _in_layout(problem, name)[1], why) for name, slot, why in placed]
         weights = [name for name in names if not _is_structural(problem, name)]
+        if weights and len(names) == len(slots):
+            weights = names
         if weights and len(weights) == len(slots):
             choices = ", ".join(slot.name for slot in slots[:_MOST_CHOICES_SHOWN])
             tied += [

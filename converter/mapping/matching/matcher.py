@@ -32,6 +32,7 @@ class Match(NamedTuple):
     evidence: dict[str, str]
     pairs: list[Pair]
     calls: Sequence[Call] | None
+    network: Network
 
     @property
     def config(self) -> Config:
@@ -63,12 +64,13 @@ def _match(network: Network, target: Target, config: Config) -> Match:
         raise MatchError(*network.flow.problems)
     stated = config.layout or target.layout
     layout = LAYOUTS[stated] if stated else infer_layout(network, target)
+    network.keep([*(setting.selector for setting in config.layers), *(slot.key for slot in target.slots)])
     selectors = Selectors(network)
     settings, part_settings = read_settings(selectors, config)
     dropped = {key for key, setting in settings.items() if setting.drop} | dropped_by_rules(network, config)
     folded = norms_after(network).values() if config.fold_batchnorm else ()
     gone = {*(use for use in dropped if isinstance(use, Found)), *folded}
-    problem = Problem(network, selectors, target, layout, gone)
+    problem = Problem(network, selectors, target, layout, gone, settings)
     calls = target.trace() if target.trace else None
     pairs, loose = _pair(problem, settings, part_settings, dropped, calls)
     dtype = config.dtype or _usual_dtype(target)
@@ -82,14 +84,14 @@ def _match(network: Network, target: Target, config: Config) -> Match:
         if selector not in writer.layers and not use.repeats and not is_folded_away:
             why = "set by the config" if use in dropped else "it changes nothing, or is a tied copy"
             writer.leave_out(selector, why)
-        elif use in settings and (flatten := settings[use].flatten) is not None:
-            writer.layers[selector]["flatten"] = list(flatten) if flatten else False
+        elif use in settings:
+            writer.layers.get(selector, {}).update(_channel_orders(settings[use]))
     for name in network.loose:
         if name not in writer.layers:
             why = "set by the config" if name in dropped else "a mask, an index or a fixed number"
             writer.leave_out(name, why)
     data = _options(config, layout.name, dtype) | {"layers": writer.layers, "rules": writer.rules}
-    return Match(data, writer.evidence, pairs, calls)
+    return Match(data, writer.evidence, pairs, calls, network)
 
 
 def _pair(
@@ -116,6 +118,12 @@ def _pair(
     if problems:
         raise MatchError(*problems)
     return pairs, loose
+
+
+def _channel_orders(setting: LayerSetting) -> dict[str, Any]:
+    """The settings that no template shows, and so carry over from the user's config."""
+    stated = {"flatten": False if setting.flatten == () else setting.flatten, "unflatten": setting.unflatten}
+    return {key: value for key, value in stated.items() if value is not None}
 
 
 def _options(config: Config, layout_name: str, dtype: DType | None) -> dict[str, Any]:

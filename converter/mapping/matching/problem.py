@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from math import prod
 
@@ -11,6 +11,7 @@ from converter.layers import Network
 from converter.layers.entries import is_filled_with
 from converter.layers.kinds import Found
 from converter.layers.layer import NORMS, RECURRENT
+from converter.mapping.config import LayerSetting
 from converter.mapping.layouts import Layout
 from converter.mapping.matching import vocabulary
 from converter.mapping.matching.ancestry import link
@@ -40,6 +41,7 @@ class Problem:
         target: Target,
         layout: Layout,
         dropped: Collection[Found],
+        settings: Mapping[Found | str, LayerSetting],
     ) -> None:
         self.network = network
         self.target = target
@@ -56,7 +58,7 @@ class Problem:
         whole = self._whole_sources(selectors, feeds)
         destinations, self.loose = group_slots(target, layout)
         if layout.name == "pytorch":
-            mark_stored_matrices(network, destinations, self.loose)
+            mark_stored_matrices(network, destinations, self.loose, settings)
         sources = [
             piece for use, source in whole.items() if use not in dropped for piece in _directions(source)
         ]

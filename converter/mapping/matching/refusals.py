@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 
 from converter.mapping.matching.bits import lowest, mask_of, members, union
-from converter.mapping.matching.config_text import layer_line
+from converter.mapping.matching.config_text import layer_line, tie_message
 from converter.mapping.matching.problem import Problem
 from converter.mapping.matching.search import Solution
 from converter.mapping.matching.sources import Source
@@ -15,6 +15,10 @@ from converter.text import listed
 UNUSED = "the target has no place for these ONNX weights"
 UNFILLED = "nothing in the ONNX model fills these slots of the target"
 _IF_TIED = "\n    If one is tied to an embedding, save the template with that weight under one name only."
+_IN_BRANCHES = (
+    "\n    The model has subgraphs, such as the branches of an If. `inspect --layers` lists their layers;"
+    "\n    leave out those that you do not port, as in `layers: {Conv#0: {drop: true}}` or with `drop` rules."
+)
 _MOST_LINES = 30
 
 
@@ -47,7 +51,8 @@ def leftovers(problem: Problem, allowed: Sequence[int], sure: Mapping[int, int])
             homeless_biases.append(f"the bias of {source}")
     unfilled = [str(problem.destinations[index]) for index in members(free)]
     if unused or (homeless_biases and not unfilled):
-        yield listing(UNUSED, unused or homeless_biases)
+        in_branches = any(not source.layer.top_level for source in problem.sources)
+        yield listing(UNUSED, unused or homeless_biases) + (_IN_BRANCHES if in_branches else "")
     if unfilled:
         may_be_tied = not (unused or problem.target.modules) and any(
             problem.has_a_tables_shape(problem.destinations[index]) for index in members(free)
@@ -80,7 +85,7 @@ def _other_group_count(problem: Problem, source: Source) -> str:
     for destination in problem.destinations:
         theirs = destination.stated.get("group")
         weight = destination.slots.get("weight")
-        if not (theirs and weight):
+        if not (theirs and weight) or theirs == ours:
             continue
         if prod(weight.shape) * theirs == source.layer.tensors["weight"].tensor.size * ours:
             return f": the group count is {ours} in the ONNX model but {theirs} in {destination.path!r}"
@@ -119,8 +124,3 @@ def _tie(problem: Problem, choice: Mapping[int, int], options: Mapping[int, int]
         others = listed(problem.named(options[at] & ~(1 << index)), 4)
         comments.setdefault(source.label, source.use.layer.name + (f"; or {others}" if others else ""))
     return tie_message([layer_line(label, setting, comments[label]) for label, setting in settings.items()])
-
-
-def tie_message(lines: Sequence[str]) -> str:
-    heading = "these fit in more than one way. Check each line, and put them in a config for -c:"
-    return "\n".join([heading, "layers:", *lines])

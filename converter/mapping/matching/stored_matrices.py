@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from converter.errors import MatchError
 from converter.layers import Network
 from converter.layers.entries import is_only_transposed
 from converter.layers.kinds import Found
+from converter.mapping.config import LayerSetting
+from converter.mapping.matching.config_text import layer_line, tie_message
 from converter.mapping.matching.destinations import Destination
 from converter.mapping.target import Slot
 from converter.text import listed
 
 
-def mark_stored_matrices(network: Network, destinations: list[Destination], loose: list[Slot]) -> None:
+def mark_stored_matrices(
+    network: Network,
+    destinations: list[Destination],
+    loose: list[Slot],
+    settings: Mapping[Found | str, LayerSetting],
+) -> None:
     """Sets `is_transposed`. A loose slot that holds such a matrix becomes a destination.
 
     A square matrix could just as well be an nn.Linear's, so it counts only if something shows otherwise.
@@ -33,6 +42,11 @@ def mark_stored_matrices(network: Network, destinations: list[Destination], loos
         elif not destination.is_transposed:
             squares[destination] = as_in_file
     if not any(destination.is_transposed for destination in destinations):
+        keys = {d.slots["weight"].key for d in filter(_may_be_own_matrix, destinations) if d not in squares}
+        # If the target has turned one such matrix round, its layers are nn.Linear.
+        if not any(is_only_transposed(linears[key].layer.tensors["weight"]) for key in keys & linears.keys()):
+            doubtful = {d: linears[d.slots["weight"].key] for d, as_in_file in squares.items() if as_in_file}
+            _settle_squares(doubtful, settings)
         return
     # A name that the file lacks tells nothing, unless the file's other names are the target's.
     shares_names = any(d.is_transposed and d.slots["weight"].key in linears for d in destinations)
@@ -43,6 +57,23 @@ def mark_stored_matrices(network: Network, destinations: list[Destination], loos
             f"the target keeps some matrices as [in, out], and a template cannot show whether it does so in "
             f"{listed(unknown)}, which are square; use converter.load_into on the live model"
         )
+
+
+def _settle_squares(
+    squares: Mapping[Destination, Found], settings: Mapping[Found | str, LayerSetting]
+) -> None:
+    """The exported module kept these as [in, out]. Only the config can say whether the target's does."""
+    lines = []
+    for destination, use in squares.items():
+        if use in settings:
+            destination.is_transposed = settings[use].variant == "transposed"
+        elif use.is_custom_module:
+            setting = {"name": destination.path, "variant": "transposed"}
+            lines.append(
+                layer_line(use.aliases["weight"], setting, "without the variant if it is an nn.Linear")
+            )
+    if lines:
+        raise MatchError(tie_message(lines))
 
 
 def _may_be_own_matrix(destination: Destination) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 
 from converter.layers.entries import transposed
@@ -10,28 +10,46 @@ from converter.layers.flow.feature_maps import UNKNOWN_SEGMENTS
 from converter.layers.flow.values import Segment
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS, RECURRENT
+from converter.mapping.config.model import CHANNELS_FIRST
 from converter.tensor import Entry, ops
 
 
-def to_channels_last(use: Found, stated_map: Sequence[int] | None) -> None:
-    """`stated_map` is the config's `flatten`. Raises ValueError if the flattened map cannot be known."""
+def order_channels(use: Found, flatten: Sequence[int] | str | None, channels_last: bool) -> None:
+    """`flatten` is the config's. Raises ValueError if a flattened map cannot be known."""
     layer = use.layer
     roles = _feature_axes(use)
-    if stated_map is not None:
-        segments = [Segment(stated_map[0], prod(stated_map[1:]))] if stated_map else []
-    else:
-        segments = list(use.input.segments or (UNKNOWN_SEGMENTS if _may_be_flattened(use) else ()))
-    if roles and segments:
-        role, axis = next(iter(roles.items()))
-        sizes = _complete(segments, layer.tensors[role].tensor.shape[axis])
-        # A map with one channel or one position flattens alike in both orders.
-        if any(1 not in size for size in sizes):
-            for role, axis in roles.items():
-                layer.tensors[role] = _reordered(layer.tensors[role], axis, sizes)
+    if flatten == CHANNELS_FIRST:
+        if roles and use.input.flattened_channels_last:
+            _reorder(use, roles, [size[::-1] for size in segment_sizes(use, _features(use, roles))])
+    elif not channels_last:
+        return
+    elif roles and flatten and not isinstance(flatten, str):
+        _reorder(use, roles, _complete([Segment(flatten[0], prod(flatten[1:]))], _features(use, roles)))
+    elif roles and flatten is None and (use.input.segments or _may_be_flattened(use)):
+        _reorder(use, roles, segment_sizes(use, _features(use, roles)))
     elif layer.kind in (*NORMS, "prelu") and use.input.channel_axis == 1:
         for role, entry in layer.tensors.items():
             if entry.tensor.ndim > 1 and entry.tensor.ndim + 1 == use.input.rank:
                 layer.tensors[role] = transposed(entry, [*range(1, entry.tensor.ndim), 0])
+
+
+def segment_sizes(use: Found, features: int) -> list[tuple[int, int]]:
+    """The channels and the positions of each map that went into the layer's input."""
+    if use.input.segments is None and (channels := use.input.flattened_channels_last):
+        return _complete([Segment(channels, None)], features)
+    return _complete(use.input.segments or UNKNOWN_SEGMENTS, features)
+
+
+def _features(use: Found, roles: Mapping[str, int]) -> int:
+    role, axis = next(iter(roles.items()))
+    return use.layer.tensors[role].tensor.shape[axis]
+
+
+def _reorder(use: Found, roles: Mapping[str, int], sizes: Sequence[tuple[int, int]]) -> None:
+    # A map with one channel or one position flattens alike in both orders.
+    if any(1 not in size for size in sizes):
+        for role, axis in roles.items():
+            use.layer.tensors[role] = reordered(use.layer.tensors[role], axis, sizes)
 
 
 def _may_be_flattened(use: Found) -> bool:
@@ -81,9 +99,9 @@ def _complete(segments: Sequence[Segment], features: int) -> list[tuple[int, int
     return sizes
 
 
-def _reordered(entry: Entry, axis: int, sizes: Sequence[tuple[int, int]]) -> Entry:
+def reordered(entry: Entry, axis: int, sizes: Sequence[tuple[int, int]]) -> Entry:
     parts = []
     for part, size in zip(ops.split(entry.tensor, axis, [prod(size) for size in sizes]), sizes):
         spread = ops.reshape(part, [prod(part.shape[:axis]), *size, -1])
         parts.append(ops.reshape(ops.transpose(spread, [0, 2, 1, 3]), part.shape))
-    return entry.then(ops.concat(parts, axis), "reorder the flattened map to channels last")
+    return entry.then(ops.concat(parts, axis), "reorder the flattened map's channels")

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from converter.layers import Layer, Network
-from converter.layers.flow.op_types import SAME_SHAPE
 from converter.layers.kinds import Found
 from converter.layers.kinds.recurrent import has_default_activations
 from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.layers.padding import SAME, Geometry
 from converter.mapping.layouts import Layout
+from converter.mapping.porting.unflattening import reshape_to_map
 from converter.reader.convs import CONV_WEIGHT_INPUT
 from converter.text import counted, elide, listed
 
 
-def notes_for(network: Network, layers: Sequence[Layer], layout: Layout) -> list[str]:
-    uses = {use.layer: use for use in network.uses}
+def notes_for(
+    network: Network, layers: Sequence[Layer], layout: Layout, settled: Container[Found]
+) -> list[str]:
+    """`settled` are the layers whose input needs no word on the order of its channels."""
+    uses = {use.layer: use for use in network.uses if use not in settled}
     grouped: dict[str, list[str]] = {}
     for layer in layers:
         for setting in _settings(layer, uses.get(layer), layout):
@@ -55,12 +58,12 @@ def _settings(layer: Layer, use: Found | None, layout: Layout) -> Iterator[str]:
     if layer.kind in RECURRENT:
         yield from _recurrent_settings(layer)
     if use and use.input.flattened_channels_last and layer.kind == "linear" and not layout.channels_last:
-        yield "move the channels last before flattening the input"
+        yield "move the channels last before flattening the input, or set `flatten: channels_first`"
     if use and use.input.has_mixed_axes and layer.kind in ("linear", *RECURRENT) and layout.channels_last:
         yield "move the input's channels to where ONNX has them, and flatten in the same order"
     if layer.kind == "prelu" and layout.name.startswith("flax") and layer.tensors["weight"].tensor.size > 1:
         yield "a PReLU with a slope for each channel"
-    if use and layer.kind in CONVS and layout.channels_last and _reads_unflattened(use):
+    if use and layout.channels_last and reshape_to_map(use):
         yield "reshape the input with its channels first, and only then move them last"
 
 
@@ -72,13 +75,6 @@ def _recurrent_settings(layer: Layer) -> Iterator[str]:
         yield f"activations {', '.join(stated['activations'])}"
     if stated.get("linear_before_reset") == 0:
         yield "reset_after=False"
-
-
-def _reads_unflattened(use: Found) -> bool:
-    reshape = use.input.origin(SAME_SHAPE | {"Resize", "Upsample"}).made_by("Reshape")
-    if reshape is None or reshape.input(0).rank != 2 or not (shape := reshape.output.shape):
-        return False
-    return shape[1] != 1 and any(dim != 1 for dim in shape[2:])
 
 
 def _padding(layer: Layer, layout: Layout) -> Iterator[str]:
@@ -93,7 +89,12 @@ def _padding(layer: Layer, layout: Layout) -> Iterator[str]:
         if layout.default_padding != "same" and (pads is None or any(pads)):
             yield 'padding "same"'
     elif pads is None:
-        yield f"padding as ONNX's {mode}, which depends on the input's size"
+        output = layer.attributes["output_shape"]
+        yield (
+            f"padding that gives the output size {list(output)}"
+            if output
+            else f"padding as ONNX's {mode}, which depends on the input's size"
+        )
     elif not any(pads):
         if layout.default_padding == "same":
             yield 'padding "valid"'

@@ -15,9 +15,10 @@ from converter.mapping.layouts import LAYOUTS
 from converter.mapping.plan import Plan
 from converter.mapping.porting import affine, batch_norms
 from converter.mapping.porting.attention import pack_projections
-from converter.mapping.porting.channel_order import to_channels_last
+from converter.mapping.porting.channel_order import order_channels
 from converter.mapping.porting.notes import notes_for
 from converter.mapping.porting.selectors import Selectors
+from converter.mapping.porting.unflattening import unflattenings
 from converter.reader import Model
 from converter.tensor import Entry
 
@@ -33,6 +34,7 @@ class _Port:
         self._layout = LAYOUTS[config.layout or ""]
         self._is_pytorch = config.layout == "pytorch"
         self._network = find_layers(model)
+        self._network.keep(setting.selector for setting in config.layers)
         self._selectors = Selectors(self._network)
         self._problems = problems
         self._refusals = list(self._network.flow.problems)
@@ -48,6 +50,7 @@ class _Port:
         self._usual_epsilon = epsilons.pop() if len(epsilons) == 1 else self._layout.epsilons["batch_norm"]
         # Shared weights cannot take on the statistics or the bias of one of their uses.
         self._shared = {one for use in self._network.uses if use.repeats for one in (use, use.repeats)}
+        self._unflattenings = unflattenings(self._network) if self._layout.channels_last else {}
         self._plan = Plan({}, config.layout)
         self._owners: dict[str, str] = {}
 
@@ -63,7 +66,10 @@ class _Port:
             raise ConversionError(*self._refusals)
         self._problems += self._refusals
         plan.left_out |= network.left_out
-        plan.notes = notes_for(network, plan.layers, self._layout)
+        # What was reordered, or is as the config says, needs no note.
+        settled = {unflattening.conv for unflattening in self._unflattenings.values()}
+        settled |= {use for use in network.uses if self._settings.get(use, self._blank).flatten is not None}
+        plan.notes = notes_for(network, plan.layers, self._layout, settled)
         return plan
 
     def _add_layers(self) -> None:
@@ -130,8 +136,9 @@ class _Port:
         layer = use.layer
         _check_expectations(layer, setting)
         _rename(layer, setting)
-        if self._layout.channels_last:
-            to_channels_last(use, setting.flatten)
+        order_channels(use, setting.flatten, self._layout.channels_last)
+        if use in self._unflattenings and setting.unflatten is not False:
+            self._unflattenings[use].reorder()
         if setting.affine is False or (setting.affine is None and use.has_invented_affine):
             affine.remove_affine(layer)
         restored = self._settle_batch_norm(use, setting, norm_to_fold)

@@ -15,6 +15,8 @@ def fit_types(plan: Plan, layout_name: str) -> None:
         dtype = entry.tensor.dtype
         if dtype.is_float and not layout.loads(dtype):
             plan.entries[name] = entry.then(ops.cast(entry.tensor, DTYPES["float32"]), "store as float32")
+            if dtype.widened:
+                plan.original_dtypes[name] = dtype.name
             changed[dtype.name] = changed.get(dtype.name, 0) + 1
     for name, count in changed.items():
         plan.notes.append(f"{layout.title} cannot load {name}: wrote {counted(count, 'tensor')} as float32")

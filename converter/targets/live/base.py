@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -93,6 +94,19 @@ class LiveModel(ABC):
 
     def assign(self, arrays: Mapping[str, Array]) -> None:
         """Copy arrays into the slots with those keys: all of them, or none. Other slots keep their values."""
+        self._exchange(arrays)
+
+    @contextmanager
+    def borrowing(self, arrays: Mapping[str, Array]) -> Iterator[None]:
+        """As `assign`, but only for the length of the block."""
+        handles, before = self._exchange(arrays)
+        try:
+            yield
+        finally:
+            self._write(handles, before)
+
+    def _exchange(self, arrays: Mapping[str, Array]) -> tuple[list[Any], list[Any]]:
+        """Gives the handles, and the values that they had."""
         known = self.survey.parameters
         if problems := [problem for key, array in arrays.items() if (problem := self._misfit(key, array))]:
             raise ConversionError(*problems)
@@ -107,6 +121,7 @@ class LiveModel(ABC):
         except BaseException:
             self._write(handles, before)
             raise
+        return handles, before
 
     def run(
         self, inputs: Mapping[str, Array], observe: Callable[[Observation], None] | None = None

@@ -115,6 +115,7 @@ class KerasModel(LiveModel):
         call = inspect.signature(type(self.model).call).parameters
         mode = {"training": False} if "training" in call else {}
         values = list(tensors.values())
+        _check_declared_shape(self.model, values)
         if isinstance(self.model, keras.Function):
             declared = self.model.input
             names = list(declared) if isinstance(declared, dict) else [i.name for i in self.model.inputs]
@@ -140,6 +141,14 @@ class KerasModel(LiveModel):
             return np.array(keras.ops.convert_to_numpy(value))
         except (TypeError, NotImplementedError):  # Inside a compiled loop.
             return None
+
+
+def _check_declared_shape(model: Any, values: Sequence[Any]) -> None:
+    """A Sequential takes any input that its layers can, even with its channels in the wrong place."""
+    declared = getattr(model, "inputs", None) if isinstance(model, keras.Sequential) else None
+    for wanted, value in zip(declared or (), values):
+        if any(size not in (None, given) for size, given in zip(wanted.shape[1:], value.shape[1:])):
+            raise ValueError(f"its input is declared as {list(wanted.shape)}")
 
 
 def _watched(call: Callable[..., Any], path: str, watch: Watcher) -> Callable[..., Any]:

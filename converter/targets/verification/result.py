@@ -45,13 +45,17 @@ class Divergence(NamedTuple):
 
 
 class Verification(NamedTuple):
-    """True if every output is within its tolerance. `inputs` has the shapes that the port was given."""
+    """True if every output is within its tolerance. `inputs` has the shapes that the port was given.
+
+    `unstable` says that on these inputs, rounding alone takes the ONNX model past the tolerance.
+    """
 
     outputs: list[OutputCheck]
     inputs: dict[str, Shape]
     atol: float
     rtol: float
     divergence: Divergence | None = None
+    unstable: bool = False
 
     def __bool__(self) -> bool:
         return bool(self.outputs) and all(output.passed for output in self.outputs)
@@ -66,7 +70,10 @@ class Verification(NamedTuple):
         yield "The port matches the ONNX model." if self else "The port does not match the ONNX model."
         yield from (f"  input {name!r} {list(shape)}" for name, shape in self.inputs.items())
         yield from (f"  {output}" for output in self.outputs)
-        if self.divergence:
+        if self.unstable:
+            yield "On these inputs, rounding alone changes the ONNX model's output by more than is allowed."
+            yield "Give it inputs in the range that it was trained on, with --inputs."
+        elif self.divergence:
             path, node, cause = self.divergence
             counterpart = f" (ONNX node {node!r})" if node else ""
             yield f"First layer to diverge: {path or '(the model itself)'}{counterpart}"

@@ -15,7 +15,7 @@ _KERAS_ROOT = "top_level_model_weights"
 
 
 def load_weights(live: LiveModel, path: str) -> set[str]:
-    """Gives the names of the element types in the file."""
+    """Gives the names of the element types in the file, as they were before any widening."""
     # A sharded Keras file's index names groups, not tensors; only Keras reads it.
     if live.layout == "keras" and path.endswith(".weights.json"):
         _load_with_keras(live, path)
@@ -28,7 +28,7 @@ def load_weights(live: LiveModel, path: str) -> set[str]:
     else:
         _check_layer_names(live, checkpoint)
         _load_with_keras(live, path, by_name=True)
-    return {tensor.dtype.name for tensor in checkpoint.tensors.values()}
+    return set(checkpoint.original_dtypes().values())
 
 
 def _load_by_key(live: LiveModel, checkpoint: Checkpoint) -> None:

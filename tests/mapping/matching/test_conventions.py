@@ -190,3 +190,14 @@ def test_a_keras_separable_conv_is_two_convs(port):
 
     port.export(nn.Sequential(nn.Conv2d(3, 6, 3, groups=3, bias=False), nn.Conv2d(6, 4, 1)), IMAGES)
     into_keras(port, keras.Sequential([keras.layers.SeparableConv2D(4, 3, depth_multiplier=2)]))
+
+
+def test_a_template_does_not_show_how_a_square_matrix_of_its_own_is_stored(port):
+    def own():
+        weight, bias = nn.Parameter(torch.ones(6, 6)), nn.Parameter(torch.ones(6))
+        return nn.Sequential(Net(lambda m, x: torch.addmm(m.bias, x, m.weight), weight=weight, bias=bias))
+
+    with pytest.raises(converter.MatchError, match="variant: transposed"):
+        port.export(own(), VECTORS, stripped=False).like(own())
+    port.like(own(), config={"layers": {"0.weight": {"name": "0", "variant": "transposed"}}})
+    port.like(nn.Sequential(square()), config={"layers": {"0.weight": "0"}})

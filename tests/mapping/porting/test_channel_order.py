@@ -110,11 +110,16 @@ def test_pooled_features_need_no_reordering():
     check(graph, channels_last(graph, pooled))
 
 
-def test_a_flattened_input_image_is_pointed_out():
+def test_a_flattened_input_image_is_a_map_too():
     graph = Graph(2, 3, 4, 5)
     graph.gemm(graph.node("Flatten", "x"), "fc", 4, 60)
+    check(graph, np.moveaxis(graph.x, 1, -1).reshape(2, -1))
+
+
+def test_an_input_image_may_have_its_channels_last_already():
+    graph = Graph(2, 5, 6, 2)
+    graph.gemm(graph.node("Flatten", "x"), "fc", 4, 60)
     check(graph, graph.x.reshape(2, -1))
-    assert "flatten in the same order" in "".join(graph.plan("mlx").notes)
 
 
 def test_a_map_flattened_row_by_row_is_pointed_out():
