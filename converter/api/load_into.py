@@ -19,6 +19,11 @@ from converter.targets.live import adapt
 from converter.targets.settings import differences
 from converter.tensor import Array
 
+_REMEDY = (
+    "give your layers the ONNX model's settings; if a step beside them makes up the difference, "
+    "convert with --like instead, and verify"
+)
+
 
 def load_into(target: object, model: ModelSource, *, config: ConfigSource | None = None) -> Match:
     """Fill a live PyTorch, Keras, Flax NNX or MLX model with an ONNX model's weights: wholly, or not at all.
@@ -42,7 +47,7 @@ def load_into(target: object, model: ModelSource, *, config: ConfigSource | None
     if problems := [
         f"{loaded.label} and {described.label}: {problem}" for problem in _conflicts(found, loaded)
     ]:
-        raise MatchError(*dict.fromkeys(problems))
+        raise MatchError(*dict.fromkeys(problems), _REMEDY)
     arrays = _arrays(loaded, described, found)
     if corrections := list(other_orders(live, loaded, found, arrays)):
         for selector, key, value in corrections:

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from converter.tensor import Shape
 from converter.text import printable
 
+# Below this, inputs far from a model's own range may be all that is wrong.
+_SMALL_ERROR = 1e-2
+
 
 class OutputCheck(NamedTuple):
     """One ONNX output against the port's.
@@ -78,6 +81,8 @@ class Verification(NamedTuple):
             counterpart = f" (ONNX node {node!r})" if node else ""
             yield f"First layer to diverge: {path or '(the model itself)'}{counterpart}"
             yield f"Likely cause: {cause}"
+            if all(output.relative_error < _SMALL_ERROR for output in self.outputs):
+                yield "The error is small. If the inputs were noise, try real ones first, with --inputs."
         elif not self:
             yield "No layer could be blamed. Check the steps after the last, and the order of the outputs."
         elif any(0 < output.scale < 100 * self.atol for output in self.outputs):
