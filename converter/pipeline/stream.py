@@ -16,12 +16,31 @@ if TYPE_CHECKING:
 # Called with the bytes done and the bytes in all.
 Progress: TypeAlias = Callable[[int, int], object]
 
-_THREADS = min(os.cpu_count() or 1, 3)
+# The writing thread keeps a core to itself, and joins in whenever it would have to wait.
+_THREADS = min(max((os.cpu_count() or 1) - 1, 1), 3)
 # Handing over less than this costs more than doing it.
 _SMALL_BYTES = 1 << 17
-# Read-ahead is bounded by load: three large pieces, or many small ones.
-_LARGE_LOAD, _MOST_LOAD = 32, 96
+_MEDIUM_BYTES = 16 << 20
+# Read-ahead is bounded by load: three pieces of large tensors, six of medium ones, or many small ones.
+_MEDIUM_LOAD, _LARGE_LOAD, _MOST_LOAD = 16, 32, 96
 _NOTHING = memoryview(b"")
+
+
+class _Job:
+    """A piece on its way to the writer. Until `future` is done, `piece` is still work."""
+
+    __slots__ = ("name", "piece", "load", "future")
+
+    def __init__(self, name: str, piece: Piece, load: int) -> None:
+        self.name, self.piece, self.load = name, piece, load
+        self.future: Future[memoryview] | None = None
+
+    def take_back(self) -> bool:
+        """Do the work in this thread, if no other has started on it."""
+        if self.future is None or not self.future.cancel():
+            return False
+        self.piece, self.future = piece_bytes(self.piece), None
+        return True
 
 
 class FileContents:
@@ -46,7 +65,7 @@ class FileContents:
 
     def _read_ahead(self, names: Iterable[str]) -> Iterator[tuple[str, memoryview]]:
         tensors = self.tensors
-        queue: deque[tuple[str, memoryview | Future[memoryview], int]] = deque()
+        queue: deque[_Job] = deque()
         load = 0
         for name in names:
             tensor = tensors[name]
@@ -54,16 +73,17 @@ class FileContents:
                 for block in tensor.pieces():
                     yield name, block
                 continue
-            large = tensor.size * tensor.dtype.itemsize > _SMALL_BYTES
+            own_load = _load_of(tensor)
             for piece in tensor.pieces() if tensor.size else (_NOTHING,):
-                work = self._submit(piece) if large and callable(piece) else piece_bytes(piece)
-                queue.append((name, work, _LARGE_LOAD if large else 1))
-                load += queue[-1][2]
-                while queue and (load >= _MOST_LOAD or isinstance(queue[0][1], memoryview)):
-                    load -= queue[0][2]
-                    yield _finish(*queue.popleft())
+                queue.append(job := _Job(name, piece, own_load))
+                load += own_load
+                if own_load > 1 and callable(piece):
+                    job.future = self._submit(piece)
+                while queue and (load >= _MOST_LOAD or queue[0].future is None):
+                    load -= queue[0].load
+                    yield _next_block(queue)
         while queue:
-            yield _finish(*queue.popleft())
+            yield _next_block(queue)
 
     def _submit(self, piece: Piece) -> Future[memoryview]:
         if self._pool is None:
@@ -80,8 +100,19 @@ class FileContents:
             self._pool.shutdown(cancel_futures=True)
 
 
-def _finish(name: str, work: memoryview | Future[memoryview], _load: int) -> tuple[str, memoryview]:
-    return name, work if isinstance(work, memoryview) else work.result()
+def _load_of(tensor: Tensor) -> int:
+    nbytes = tensor.size * tensor.dtype.itemsize
+    if nbytes <= _SMALL_BYTES:
+        return 1
+    return _MEDIUM_LOAD if nbytes <= _MEDIUM_BYTES else _LARGE_LOAD
+
+
+def _next_block(queue: deque[_Job]) -> tuple[str, memoryview]:
+    first = queue[0]
+    while first.future and not first.future.done() and any(job.take_back() for job in queue):
+        pass
+    queue.popleft()
+    return first.name, first.future.result() if first.future else piece_bytes(first.piece)
 
 
 def _counted(

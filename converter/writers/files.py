@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 # Small tensors are gathered into one system call; larger blocks go straight to the file.
 _BUFFER_BYTES = 1 << 16
-_TWO_CORE_BYTES = 256 << 20
+_TWO_CORE_BYTES = 96 << 20
 
 
 def open_output(path: str, size: int, mode: str = "w+") -> BinaryIO:
