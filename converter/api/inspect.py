@@ -85,8 +85,9 @@ class Inspection:
 
         source = self.source
         tensors = [plain(tensor) | {"name": name} for name, tensor in self.tensors.items()]
-        for entry in tensors if statistics else ():
-            entry.update(self.statistics[entry["name"]]._asdict())
+        if statistics:
+            for entry in tensors:
+                entry.update(self.statistics[entry["name"]]._asdict())
         result = {
             "file": source.label,
             "format": self.format,

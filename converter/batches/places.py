@@ -44,7 +44,8 @@ def assign_places(models: Sequence[Found], folder: str) -> list[tuple[Found, str
         identity = records.model_identity(found.model, folder)
         candidates = _candidates(found, suffix, identity)
         # Other arguments may have given it a shorter path before.
-        for place in candidates[found.depth - 1 :] + candidates[: found.depth - 1] if resumed else ():
+        earlier = [*candidates[found.depth - 1 :], *candidates[: found.depth - 1]] if resumed else []
+        for place in earlier:
             if _key(place) not in taken and _holder(folder, place) == identity:
                 give(index, place)
                 break

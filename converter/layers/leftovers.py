@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from converter.layers.finding import Network
 
 _LARGEST_INSPECTED = 1 << 22
-_MASKED_BELOW = -9999
+# What attention masks add to hide a position is this or lower.
+MASKED_BELOW = -9999
 
 
 def account(model: Model, network: Network, neutral: set[str], traces: Traces) -> None:
@@ -103,5 +104,5 @@ def _is_literal(tensor: Tensor, is_state: bool, traces: Traces, reader: Op) -> b
     if tensor.size > _LARGEST_INSPECTED or not tensor.dtype.is_float:
         return False
     data = ops.values(tensor)
-    masked = data < _MASKED_BELOW
+    masked = data < MASKED_BELOW
     return bool((masked | (data == 0)).all() and (is_state or masked.any()))

@@ -48,8 +48,10 @@ def _describe_groups(plan: Plan, layout: str, path: str) -> None:
 def _widen(plan: Plan, writer: Writer) -> None:
     used = {entry.tensor.dtype.name for entry in plan.entries.values()}
     foreign = {name for name in used if not writer.holds(DTYPES[name])}
+    if not foreign:
+        return
     problems = []
-    for name, entry in plan.entries.items() if foreign else ():
+    for name, entry in plan.entries.items():
         dtype = entry.tensor.dtype
         if dtype.name not in foreign:
             continue

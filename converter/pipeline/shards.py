@@ -63,8 +63,9 @@ def old_files(output: str, sharded: bool) -> list[str]:
 def replace(folder: str, paths: Sequence[str], old: Sequence[str]) -> None:
     """Move staged files to `paths`, the index last. Killed at any step, it leaves a whole output."""
     staged = {path: os.path.join(folder, os.path.basename(path)) for path in paths}
-    for source in staged.values() if old and os.path.exists(old[0]) else ():
-        prepare_to_replace(source, old[0])
+    if old and os.path.exists(old[0]):
+        for source in staged.values():
+            prepare_to_replace(source, old[0])
     with signals_deferred():
         spares = _step_aside(paths[-1], paths[:-1], folder) if len(paths) > 1 and paths[-1] in old else []
         for path, source in staged.items():

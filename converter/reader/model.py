@@ -147,8 +147,9 @@ class Model:
         """
         files = self._external.files.values()
         paths = [*filter(None, [self.path]), *(file.check() for file in files)]
-        for file in files if checksums else ():
-            file.view(0, 0)
+        if checksums:
+            for file in files:
+                file.view(0, 0)
         return paths
 
     def close(self) -> None:

@@ -33,10 +33,13 @@ def other_orders(
     """The settings that the match lacks, as (selector, key, value). `arrays` are its weights."""
     pairs = [pair for pair in found.pairs if not pair.source.folded_into]
     places = {pair.source.use: pair.destination for pair in pairs}
-    unset = {pair: found.data["layers"][pair.source.selector].keys() for pair in pairs}
-    readers = [pair for pair in pairs if _reads_a_map(pair.source.use, live) and "flatten" not in unset[pair]]
     makers = unflattenings(found.network) if live.channels_last else {}
-    writers = [pair for pair in pairs if pair.source.use in makers and "unflatten" not in unset[pair]]
+
+    def lacks(pair: Pair, key: str) -> bool:
+        return key not in found.data["layers"][pair.source.selector]
+
+    readers = [pair for pair in pairs if _reads_a_map(pair.source.use, live) and lacks(pair, "flatten")]
+    writers = [pair for pair in pairs if pair.source.use in makers and lacks(pair, "unflatten")]
     if not readers and not writers:
         return
     even = {key: np.zeros_like(arrays[key]) for pair in pairs for key in _kernel(pair)}
@@ -45,9 +48,9 @@ def other_orders(
     seen = _inputs_seen(live, model, {**arrays, **even})
     # Behind a norm, the features no longer repeat, so one layer answers for all that read the same ones.
     channels_first = {
-        _map_of(use)
-        for use, place in ((p.source.use, p.destination) for p in readers)
-        if _is_channels_first(use, seen.get(place.path))
+        _map_of(source.use)
+        for source, place, _ in readers
+        if _is_channels_first(source.use, seen.get(place.path))
     }
     for source, _, _ in readers:
         if _map_of(source.use) in channels_first:
@@ -59,9 +62,9 @@ def other_orders(
 
 
 def _reads_a_map(use: Found, live: LiveModel) -> bool:
-    if use.input.flattened_channels_last:
-        return use.layer.kind not in CONVS
-    return live.channels_last and not is_plain(use.input) and use.layer.kind not in CONVS
+    if use.layer.kind in CONVS:
+        return False
+    return bool(use.input.flattened_channels_last) or (live.channels_last and not is_plain(use.input))
 
 
 def _map_of(use: Found) -> object:

@@ -143,11 +143,12 @@ class _Builder:
 
 def _carried_constants(node: Node, body: Graph, inputs: list[Value]) -> dict[str, Value]:
     """The loop variables that start as a constant, and that the body hands on unchanged."""
-    if node.op_type not in ("Loop", "Scan"):
+    scanned = node.attributes.get("num_scan_inputs", 0)
+    if node.op_type not in ("Loop", "Scan") or not isinstance(scanned, int):
         return {}
     # A Loop's variables follow its count and its condition, and it returns the condition first.
     first_input, first_output = (2, 1) if node.op_type == "Loop" else (0, 0)
-    end = len(body.all_inputs) - node.attributes.get("num_scan_inputs", 0)
+    end = len(body.all_inputs) - scanned
     carried = {}
     for declared, start, result in zip(
         body.all_inputs[first_input:end], inputs[first_input:], body.outputs[first_output:]

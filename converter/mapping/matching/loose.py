@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from converter.errors import MatchError
+from converter.layers.leftovers import MASKED_BELOW
 from converter.mapping.matching import vocabulary
 from converter.mapping.matching.config_text import as_flow, layer_line, tie_message
 from converter.mapping.matching.problem import Problem
@@ -17,7 +18,6 @@ from converter.mapping.patterns import literal_pattern
 from converter.mapping.target import Slot
 from converter.tensor import Shape, Tensor, ops
 
-_MASKED = -1e4
 _MOST_CHOICES_SHOWN = 6
 
 
@@ -152,7 +152,7 @@ def _is_structural(problem: Problem, name: str) -> bool:
     if reader and reader.type in ("Cos", "Sin"):
         return True
     data = ops.values(tensor)
-    return bool(((data == 0) | (data == 1) | (data <= _MASKED)).all())
+    return bool(((data == 0) | (data == 1) | (data < MASKED_BELOW)).all())
 
 
 def _squeezed(shape: Shape) -> Shape:
