@@ -99,7 +99,9 @@ def _is_unstable(
     source: Model, feed: Mapping[str, Array], expected: Mapping[str, Array], atol: float, rtol: float
 ) -> bool:
     """Whether the ONNX model fails against itself, when its inputs change by no more than rounding does."""
-    nudged = {name: np.nextafter(x, 2 * x) if x.dtype.kind == "f" else x for name, x in feed.items()}
+    nudged = {
+        name: np.asarray(np.nextafter(x, 2 * x)) if x.dtype.kind == "f" else x for name, x in feed.items()
+    }
     checks = check_outputs(expected, run_outputs(source, nudged), atol, rtol, False)
     return any(check.allowed < check.error < math.inf for check in checks)
 

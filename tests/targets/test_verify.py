@@ -280,3 +280,14 @@ def test_an_onnx_model_that_magnifies_rounding_is_blamed_and_not_a_layer(tmp_pat
     torch.onnx.export(Chaotic(8, 8).double(), (torch.ones(1, 8),), tmp_path / "m.onnx", dynamo=False)
     result = verify(tmp_path / "m.onnx", Chaotic(8, 8).double())
     assert (bool(result), result.unstable, result.divergence) == (False, True, None)
+
+
+def test_a_mismatch_is_reported_for_a_model_with_a_scalar_input(tmp_path):
+    class Scaled(nn.Linear):
+        def forward(self, x, scale):
+            return super().forward(x) * scale
+
+    torch.manual_seed(0)
+    torch.onnx.export(Scaled(8, 8), (torch.ones(1, 8), torch.ones(())), tmp_path / "m.onnx", dynamo=False)
+    result = verify(tmp_path / "m.onnx", Scaled(8, 8))
+    assert (bool(result), result.unstable) == (False, False)
