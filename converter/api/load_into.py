@@ -9,8 +9,7 @@ from converter.api.load import load
 from converter.errors import MatchError
 from converter.layers import Layer, find_layers
 from converter.mapping.config import ConfigSource, load_config
-from converter.mapping.matching import Match, match_target
-from converter.mapping.matching.following import plan_for_match
+from converter.mapping.matching import Match, match_target, plan_for_match
 from converter.mapping.target import Target
 from converter.reader import Model, ModelSource
 from converter.targets.flattening import other_orders

@@ -8,8 +8,7 @@ from converter.api.load import load
 from converter.checkpoints import open_checkpoint
 from converter.collector import collector_paused
 from converter.mapping.config import ConfigSource, load_config
-from converter.mapping.matching import Match, match_target
-from converter.mapping.matching.following import plan_for_match
+from converter.mapping.matching import Match, match_target, plan_for_match
 from converter.pipeline.staging import write_text
 from converter.reader import ModelSource
 from converter.targets.template import describe_template

@@ -12,8 +12,8 @@ import numpy as np
 from converter.api.load import load
 from converter.errors import ConfigError, ModelError
 from converter.layers import find_layers
-from converter.reader import Model, ModelSource, ValueInfo
-from converter.targets.inputs import arrangements, make_inputs
+from converter.reader import Model, ModelSource
+from converter.targets.inputs import arrangements, leaves_sizes_open, make_inputs
 from converter.targets.live import LiveModel, Observation, RunError, adapt
 from converter.targets.verification.divergence import Search
 from converter.targets.verification.outputs import check_outputs
@@ -86,9 +86,10 @@ def verify(
             return result
         mismatches.append((result, arranged))
     if not mismatches:
-        is_open = inputs is None and not shapes and any(_has_open_size(value) for value in source.inputs)
-        advice = ["the ONNX model leaves sizes open; give them with --shape, in ONNX's axis order"] * is_open
-        raise RunError(*errors[0].problems, *advice) from errors[0].__cause__
+        if inputs is None and not shapes and leaves_sizes_open(source):
+            advice = "the ONNX model leaves sizes open; give them with --shape, in ONNX's axis order"
+            raise RunError(*errors[0].problems, advice) from errors[0].__cause__
+        raise errors[0]
     result, arranged = mismatches[0]
     if _is_unstable(source, feed, expected, atol, rtol):
         return result._replace(unstable=True)
@@ -104,10 +105,6 @@ def _is_unstable(
     }
     checks = check_outputs(expected, run_outputs(source, nudged), atol, rtol, False)
     return any(check.allowed < check.error < math.inf for check in checks)
-
-
-def _has_open_size(value: ValueInfo) -> bool:
-    return any(not isinstance(dim, int) or dim < 0 for dim in (value.shape or ())[1:])
 
 
 def _by_name(model: Model, inputs: Any) -> Mapping[str, Any] | None:

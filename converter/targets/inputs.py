@@ -72,6 +72,11 @@ def arrangements(model: Model, inputs: Mapping[str, Array], channels_last: bool)
     return [moved, dict(inputs)] if expected else [dict(inputs), moved]
 
 
+def leaves_sizes_open(model: Model) -> bool:
+    """Whether an input has a size, other than the batch's, that must be made up."""
+    return not all(_is_fixed(dim) for value in model.inputs for dim in (value.shape or ())[1:])
+
+
 def _typed(model: Model, value: ValueInfo, array: Any) -> Array:
     if value.kind != "tensor" or value.dtype is None or value.dtype.is_string:
         raise ConfigError(f"{model.label}: input {value.name!r} is {value.type}, not a tensor of numbers")

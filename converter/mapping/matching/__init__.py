@@ -14,7 +14,7 @@ Start at `matcher`, which runs these stages. `following` turns its config into a
 A mask is a set of indices held in an int; see `bits`.
 """
 
-from converter.mapping.matching.following import plan_for_target
+from converter.mapping.matching.following import plan_for_match, plan_for_target
 from converter.mapping.matching.matcher import Match, match_target
 
-__all__ = ["Match", "match_target", "plan_for_target"]
+__all__ = ["Match", "match_target", "plan_for_match", "plan_for_target"]
