@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import converter
 from converter.errors import ConversionError
-from converter.mapping.layouts import LAYOUTS
+from converter.frameworks import LAYOUTS
 from tests.layers.graphs import arrays, assert_close, plan, session
 from tests.support.models import SHARED_MODELS
 

@@ -167,9 +167,9 @@ def _choose_writer(path: str | None, config: Config, dry_run: bool) -> Writer | 
 
 
 def _plan_like(model: Model, like: str | os.PathLike[str], config: Config, inputs: list[str]) -> Plan:
+    from converter.api.template import describe_template
     from converter.checkpoints import open_checkpoint
     from converter.mapping.matching import plan_for_target
-    from converter.targets.template import describe_template
 
     template = open_checkpoint(like)
     inputs += template.files

@@ -5,17 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import cache
 
+from converter.api.flattening import other_orders
 from converter.api.load import load
 from converter.errors import MatchError
+from converter.frameworks.adapting import adapt
 from converter.layers import Layer, find_layers
 from converter.mapping.config import ConfigSource, load_config
 from converter.mapping.matching import Match, match_target, plan_for_match
 from converter.mapping.target import Target
+from converter.proof.inputs import make_inputs
+from converter.proof.settings import differences
 from converter.reader import Model, ModelSource
-from converter.targets.flattening import other_orders
-from converter.targets.inputs import make_inputs
-from converter.targets.live import adapt
-from converter.targets.settings import differences
 from converter.tensor import Array
 
 _REMEDY = (

@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 
 from converter.api.load import load
+from converter.api.template import describe_template
 from converter.checkpoints import open_checkpoint
 from converter.collector import collector_paused
 from converter.mapping.config import ConfigSource, load_config
 from converter.mapping.matching import Match, match_target, plan_for_match
 from converter.pipeline.staging import write_text
 from converter.reader import ModelSource
-from converter.targets.template import describe_template
 
 
 def match(
@@ -46,7 +46,7 @@ def match(
         inputs += template.files
         target = describe_template(template)
     else:
-        from converter.targets.live import adapt
+        from converter.frameworks.adapting import adapt
 
         target = adapt(like).describe(loaded)
     with collector_paused():

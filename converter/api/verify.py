@@ -10,17 +10,18 @@ from typing import Any
 import numpy as np
 
 from converter.api.load import load
+from converter.api.weights import load_weights
 from converter.errors import ConfigError, ModelError
+from converter.frameworks.adapting import adapt
 from converter.layers import find_layers
+from converter.proof.divergence import Search
+from converter.proof.inputs import arrangements, leaves_sizes_open, make_inputs
+from converter.proof.live import LiveModel, Observation, RunError
+from converter.proof.outputs import check_outputs
+from converter.proof.reference import run_inner_values, run_outputs
+from converter.proof.result import Divergence, Verification
+from converter.proof.values import Values
 from converter.reader import Model, ModelSource
-from converter.targets.inputs import arrangements, leaves_sizes_open, make_inputs
-from converter.targets.live import LiveModel, Observation, RunError, adapt
-from converter.targets.verification.divergence import Search
-from converter.targets.verification.outputs import check_outputs
-from converter.targets.verification.reference import run_inner_values, run_outputs
-from converter.targets.verification.result import Divergence, Verification
-from converter.targets.verification.values import Values
-from converter.targets.verification.weights import load_weights
 from converter.tensor import Array
 
 __all__ = ["Verification", "verify"]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from converter.layers.flow import Op
-from converter.layers.flow.values import PARAMETER_PATH
+from converter.graph import Op
+from converter.graph.values import PARAMETER_PATH
 from converter.reader import Model
 
 _SIGNATURE_ENTRY = re.compile(r"^(\w+): (?:PARAMETER|BUFFER) target='([^']*)'", re.MULTILINE)

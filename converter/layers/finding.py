@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
+from converter.graph import MALFORMED, Flow, Op, build_flow
+from converter.graph.feature_maps import UNKNOWN_SEGMENTS, is_plain
 from converter.layers.exporters import Traces
-from converter.layers.flow import MALFORMED, Flow, Op, build_flow
-from converter.layers.flow.feature_maps import UNKNOWN_SEGMENTS, is_plain
 from converter.layers.kinds import RECOGNISERS, Found
 from converter.layers.layer import Layer
 from converter.layers.leftovers import account

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from converter.graph import Op, Value
+from converter.graph.values import SHAPE_READERS, TRANSPARENT
 from converter.layers.exporters import Traces
-from converter.layers.flow import Op, Value
-from converter.layers.flow.values import SHAPE_READERS, TRANSPARENT
 from converter.reader import Model
 from converter.reader.catalog import is_shape_like
 from converter.tensor import Entry, Tensor, ops

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from converter.errors import ConversionError
-from converter.layers.flow import build_flow
+from converter.graph import build_flow
 from converter.mapping.plan import Plan
 from converter.reader import Model
 from converter.tensor import Entry

@@ -35,7 +35,7 @@ def fit(plan: Plan, writer: Writer, path: str) -> None:
 
 
 def _describe_groups(plan: Plan, layout: str, path: str) -> None:
-    from converter.mapping.layouts import LAYOUTS
+    from converter.frameworks import LAYOUTS
 
     plan.group_attributes = LAYOUTS[layout].group_attributes(plan.entries)
     if plan.group_attributes and path.lower().endswith(".weights.h5"):

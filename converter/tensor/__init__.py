@@ -2,7 +2,7 @@
 
 from converter.tensor.base import BLOCK_BYTES, Array, Piece, Shape, Streamed, Tensor, computed
 from converter.tensor.dtypes import DTYPES, DType
-from converter.tensor.entry import Entry
+from converter.tensor.entry import Entry, Step
 from converter.tensor.stored import MappedFile, Stored
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "MappedFile",
     "Piece",
     "Shape",
+    "Step",
     "Stored",
     "Streamed",
     "Tensor",

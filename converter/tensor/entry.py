@@ -2,23 +2,64 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from converter.tensor.base import Tensor
 
 
+class Step(NamedTuple):
+    """One op of a config, as data. `argument` is what the config gives it, with an Entry for a tensor.
+
+    `label` is for people, and is empty where a later step speaks for this one.
+    `fixes_type` keeps a config's `dtype` away from the result.
+    """
+
+    op: str
+    argument: Any
+    label: str
+    fixes_type: bool = False
+
+    def operands(self) -> Iterator[Entry]:
+        given = self.argument.values() if isinstance(self.argument, dict) else [self.argument]
+        for item in given:
+            yield from (part for part in (item if type(item) is list else [item]) if isinstance(part, Entry))
+
+
 class Entry(NamedTuple):
-    """A tensor, the stored tensors that it comes from, and what was done to them."""
+    """A tensor, the stored tensors that it comes from, and what was done to them.
+
+    `history` starts from the first of the `sources`, unless its first step makes a tensor from nothing.
+    """
 
     tensor: Tensor
     sources: tuple[str, ...]
-    steps: tuple[str, ...] = ()
+    history: tuple[Step, ...] = ()
 
-    def then(self, tensor: Tensor, step: str) -> Entry:
-        return Entry(tensor, self.sources, (*self.steps, step))
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """The history in words."""
+        labels: list[str] = []
+        for step in self.history:
+            for operand in step.operands():
+                if operand.sources:
+                    labels = list(dict.fromkeys([*labels, *operand.steps]))
+            labels += filter(None, [step.label])
+        return tuple(labels)
+
+    def then(self, tensor: Tensor, step: Step | str) -> Entry:
+        step = Step("untyped", step, step) if isinstance(step, str) else step
+        more = [source for operand in step.operands() for source in operand.sources]
+        sources = tuple(dict.fromkeys([*self.sources, *more])) if more else self.sources
+        return Entry(tensor, sources, (*self.history, step))
 
     def merged(self, tensor: Tensor, step: str, *others: Entry) -> Entry:
-        """The history of a tensor that was made from this one and `others`."""
-        parts = (self, *others)
-        sources = dict.fromkeys(source for part in parts for source in part.sources)
-        return Entry(tensor, tuple(sources), (*dict.fromkeys(s for part in parts for s in part.steps), step))
+        return self.then(tensor, Step("untyped", {"step": step, "with": list(others)}, step))
+
+    def labelled(self, label: str, since: Entry) -> Entry:
+        """This entry with one label for all the steps that made it from `since`."""
+        start = len(since.history)
+        added = [step._replace(label="") for step in self.history[start:]]
+        if added:
+            added[-1] = added[-1]._replace(label=label)
+        return self._replace(history=(*self.history[:start], *added))

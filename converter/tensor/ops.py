@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from itertools import accumulate, chain
+from itertools import accumulate, chain, zip_longest
 from math import prod
 
 from converter.tensor.base import (
@@ -21,6 +21,9 @@ from converter.tensor.base import (
 )
 from converter.tensor.dtypes import DTYPES, STRUCT_CODES, DType
 from converter.tensor.view import View
+
+# For a tensor that is larger than what it is made from.
+MAX_MADE_ELEMENTS = 1 << 29
 
 
 class Cast(Tensor):
@@ -41,6 +44,12 @@ class Cast(Tensor):
         return (partial(cast_piece, piece) for piece in pieces)
 
 
+class _Rounded(Cast):
+    """The result of arithmetic. Further arithmetic starts from its unrounded source."""
+
+    __slots__ = ()
+
+
 def cast(tensor: Tensor, dtype: DType) -> Tensor:
     """Round to nearest even. Reading fails on a value that would overflow or lose its integer value."""
     if dtype is tensor.dtype:
@@ -51,7 +60,7 @@ def cast(tensor: Tensor, dtype: DType) -> Tensor:
 
 
 def transpose(tensor: Tensor, order: Sequence[int] | None = None) -> Tensor:
-    axes = list(reversed(range(tensor.ndim))) if order is None else _axes(order, tensor.ndim)
+    axes = list(reversed(range(tensor.ndim))) if order is None else positive_axes(order, tensor.ndim)
     if len(axes) != tensor.ndim:
         raise ValueError(f"the order {list(order or ())} must name all {tensor.ndim} axes")
     return _restride(tensor, lambda view: view.permuted(axes))
@@ -69,7 +78,7 @@ def reshape(tensor: Tensor, shape: Sequence[int]) -> Tensor:
 
 def squeeze(tensor: Tensor, axes: Sequence[int] | None = None) -> Tensor:
     ones = [axis for axis, length in enumerate(tensor.shape) if length == 1]
-    gone = ones if axes is None else _axes(axes, tensor.ndim)
+    gone = ones if axes is None else positive_axes(axes, tensor.ndim)
     for axis in gone:
         if axis not in ones:
             raise ValueError(f"axis {axis} has length {tensor.shape[axis]}, not 1")
@@ -78,25 +87,25 @@ def squeeze(tensor: Tensor, axes: Sequence[int] | None = None) -> Tensor:
 
 def unsqueeze(tensor: Tensor, axes: Sequence[int]) -> Tensor:
     shape = list(tensor.shape)
-    for axis in sorted(_axes(axes, tensor.ndim + len(axes))):
+    for axis in sorted(positive_axes(axes, tensor.ndim + len(axes))):
         shape.insert(axis, 1)
     return reshape(tensor, shape)
 
 
 def flip(tensor: Tensor, axes: Sequence[int]) -> Tensor:
-    for axis in _axes(axes, tensor.ndim):
+    for axis in positive_axes(axes, tensor.ndim):
         tensor = take(tensor, axis, slice(None, None, -1))
     return tensor
 
 
 def take(tensor: Tensor, axis: int, part: slice) -> Tensor:
     """Slice one axis, by Python's rules."""
-    (axis,) = _axes([axis], tensor.ndim)
+    (axis,) = positive_axes([axis], tensor.ndim)
     return _restride(tensor, lambda view: view.sliced(axis, range(tensor.shape[axis])[part]))
 
 
 def length_of(tensor: Tensor, axis: int) -> int:
-    return tensor.shape[_axes([axis], tensor.ndim)[0]]
+    return tensor.shape[positive_axes([axis], tensor.ndim)[0]]
 
 
 def split(tensor: Tensor, axis: int, parts: int | Sequence[int]) -> list[Tensor]:
@@ -115,7 +124,7 @@ def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
     first = tensors[0]
     if len(tensors) == 1:
         return first
-    (axis,) = _axes([axis], first.ndim)
+    (axis,) = positive_axes([axis], first.ndim)
     before, after = first.shape[:axis], first.shape[axis + 1 :]
     for other in tensors:
         if other.ndim != first.ndim or (other.shape[:axis], other.shape[axis + 1 :]) != (before, after):
@@ -143,16 +152,42 @@ def full(shape: Shape, dtype: DType, value: float) -> Tensor:
     return cast(Streamed(shape, packed, lambda: (memoryview(element * prod(shape)),)), dtype)
 
 
-def calculate(formula: Callable[..., Array], first: Tensor, *others: Tensor) -> Tensor:
-    """Arithmetic in float64, rounded once. The result has the shape and type of `first`."""
-    operands = [cast(tensor, DTYPES["float64"]) for tensor in (first, *others)]
+def broadcast_shape(*shapes: Shape) -> Shape:
+    lengths = [set(dims) - {1} or {1} for dims in zip_longest(*(s[::-1] for s in shapes), fillvalue=1)]
+    shape = tuple(min(options) for options in reversed(lengths))
+    if any(len(options) > 1 for options in lengths) or min(shape, default=0) < 0:
+        raise ValueError(f"the shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast")
+    if len(shape) > MAX_RANK or prod(filter(None, shape)) > max(MAX_MADE_ELEMENTS, *map(prod, shapes[:1])):
+        raise ValueError(f"the shape {list(shape)} is past the limit of {MAX_MADE_ELEMENTS:,} elements")
+    return shape
+
+
+def broadcast(tensor: Tensor, shape: Shape) -> Tensor:
+    def spread() -> Array:
+        import numpy as np
+
+        return np.broadcast_to(tensor.raw(), shape).copy()
+
+    return computed(shape, tensor.dtype, spread, tensor.name)
+
+
+def calculate(
+    formula: Callable[..., Array], first: Tensor, *others: Tensor, shape: Shape | None = None
+) -> Tensor:
+    """Arithmetic in float64, rounded once to the type of `first`. By default, the shapes broadcast."""
+    given = (first, *others)
+    operands = [t.source if isinstance(t, _Rounded) else cast(t, DTYPES["float64"]) for t in given]
 
     def evaluate() -> Array:
         import numpy as np
 
-        return np.asarray(formula(*(operand.raw() for operand in operands)))
+        with np.errstate(all="ignore"):
+            return np.asarray(formula(*(operand.raw() for operand in operands)))
 
-    return cast(computed(first.shape, DTYPES["float64"], evaluate, first.name), first.dtype)
+    if shape is None:
+        shape = broadcast_shape(*sorted((tensor.shape for tensor in given), key=prod, reverse=True))
+    exact = computed(shape, DTYPES["float64"], evaluate, first.name)
+    return exact if first.dtype is exact.dtype else _Rounded(exact, first.dtype)
 
 
 def values(tensor: Tensor) -> Array:
@@ -163,11 +198,11 @@ def values(tensor: Tensor) -> Array:
 def _restride(tensor: Tensor, change: Callable[[View], View]) -> Tensor:
     # Rearranging first and casting second lets both stream from the file.
     if isinstance(tensor, Cast):
-        return Cast(_restride(tensor.source, change), tensor.dtype)
+        return type(tensor)(_restride(tensor.source, change), tensor.dtype)
     return change(tensor if isinstance(tensor, View) else View.over(tensor, tensor.shape))
 
 
-def _axes(axes: Sequence[int], rank: int) -> list[int]:
+def positive_axes(axes: Sequence[int], rank: int) -> list[int]:
     for axis in axes:
         if not -rank <= axis < rank:
             raise ValueError(f"there is no axis {axis} among {rank}")

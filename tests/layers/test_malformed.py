@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 
 from converter.errors import WeightportError
-from converter.mapping.layouts import LAYOUTS
+from converter.frameworks import LAYOUTS
 from tests.layers.graphs import Graph
 from tests.layers.test_norm_forms import FORMS
 

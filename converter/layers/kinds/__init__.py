@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from converter.layers.flow import Op
+from converter.graph import Op
 from converter.layers.kinds import (
     conv,
     decomposed_norms,

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import suppress
 
-from converter.layers.flow import MALFORMED, Op
-from converter.layers.flow.values import TRANSPARENT
+from converter.graph import MALFORMED, Op
+from converter.graph.values import TRANSPARENT
 from converter.layers.kinds.found import Found, channel_axis, constant_operand, vector_axis
 from converter.reader.convs import conv_attributes
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from converter.graph import Op, Value
+from converter.graph.dims import axes_of
+from converter.graph.values import TRANSPARENT
 from converter.layers.entries import reshaped
-from converter.layers.flow import Op, Value
-from converter.layers.flow.dims import axes_of
-from converter.layers.flow.values import TRANSPARENT
 from converter.layers.kinds.found import Found, vector_axis
 from converter.layers.kinds.norms import short_float, take_affine
 

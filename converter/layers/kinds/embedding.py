@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from converter.layers.flow import Op
+from converter.graph import Op
 from converter.layers.kinds.found import Found
 from converter.layers.kinds.norms import short_float
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from converter.graph import Op, Value
 from converter.layers.entries import reshaped
-from converter.layers.flow import Op, Value
 from converter.layers.layer import Layer
 
 

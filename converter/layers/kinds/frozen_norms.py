@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from converter.graph import Op, Value
+from converter.graph.values import TRANSPARENT
 from converter.layers.entries import filled, reshaped
-from converter.layers.flow import Op, Value
-from converter.layers.flow.values import TRANSPARENT
 from converter.layers.kinds.found import Found, channel_axis, constant_operand, vector_axis
 from converter.layers.names import own_name
 from converter.tensor import ops

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from converter.graph import ABSENT, Op, Value
+from converter.graph.values import TRANSPARENT
 from converter.layers.entries import reshaped, transposed
-from converter.layers.flow import ABSENT, Op, Value
-from converter.layers.flow.values import TRANSPARENT
 from converter.layers.kinds.found import Found, constant_operand, vector_axis
 from converter.tensor import Entry, ops
 
@@ -45,6 +45,7 @@ def _product(op: Op) -> Iterator[Found]:
                 lambda zeros, one: zeros + one.reshape(()),
                 ops.full((features,), tensor.dtype, 0),
                 entry.tensor,
+                shape=(features,),
             )
             entry = entry.then(spread, f"broadcast to [{features}]")
         found.take("bias", bias)

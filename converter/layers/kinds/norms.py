@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
+from converter.graph import Op, Value
+from converter.graph.values import TRANSPARENT
 from converter.layers.entries import reshaped
-from converter.layers.flow import Op, Value
-from converter.layers.flow.values import TRANSPARENT
 from converter.layers.kinds.found import Found, constant_operand, vector_axis
 from converter.tensor import Shape, ops
 
@@ -99,7 +99,9 @@ def _group_norm(op: Op) -> Iterator[Found]:
             raise ValueError("the number of channels is unknown")
         for role, entry in found.layer.tensors.items():
             zeros = ops.full((channels,), entry.tensor.dtype, 0)
-            repeated = ops.calculate(lambda _, data: data.repeat(channels // groups), zeros, entry.tensor)
+            repeated = ops.calculate(
+                lambda _, data: data.repeat(channels // groups), zeros, entry.tensor, shape=(channels,)
+            )
             found.layer.tensors[role] = entry.then(repeated, "repeat for each channel of the group")
     yield found
 

@@ -7,12 +7,12 @@ from contextlib import suppress
 from math import prod
 from typing import NamedTuple
 
+from converter.graph import MALFORMED, Op, Value
+from converter.graph.constants import slices
+from converter.graph.dims import permutation
+from converter.graph.op_types import BROADCASTING
+from converter.graph.values import SHAPE_READERS, TRANSPARENT
 from converter.layers import Network
-from converter.layers.flow import MALFORMED, Op, Value
-from converter.layers.flow.constants import slices
-from converter.layers.flow.dims import permutation
-from converter.layers.flow.op_types import BROADCASTING
-from converter.layers.flow.values import SHAPE_READERS, TRANSPARENT
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS
 from converter.mapping.matching.vocabulary import ATTENTION_ROLES

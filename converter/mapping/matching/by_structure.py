@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from converter.layers.flow import Value
+from converter.graph import Value
 from converter.layers.layer import NORMS
 from converter.mapping.matching import vocabulary
 from converter.mapping.matching.ancestry import nearest

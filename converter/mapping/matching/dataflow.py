@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from converter.graph import Op, Value
+from converter.graph.op_types import SAME_SHAPE
+from converter.graph.values import SHAPE_READERS, TRANSPARENT
 from converter.layers import Network
-from converter.layers.flow import Op, Value
-from converter.layers.flow.op_types import SAME_SHAPE
-from converter.layers.flow.values import SHAPE_READERS, TRANSPARENT
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS
 from converter.mapping.matching.attention import Feed

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any, TypeAlias
 
+from converter.frameworks.pytorch.layout import BATCH_COUNTER
 from converter.layers.layer import KINDS, NORMS, RECURRENT
-from converter.mapping.layouts import Layout
-from converter.mapping.layouts.pytorch import BATCH_COUNTER
+from converter.mapping.layout import Layout
 from converter.mapping.matching import vocabulary
 from converter.mapping.target import Module, Slot, Target
 from converter.tensor import Shape

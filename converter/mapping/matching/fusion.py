@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from converter.layers.kinds import Found
-from converter.mapping.layouts import Layout
+from converter.mapping.layout import Layout
 from converter.mapping.matching.attention import Feed
 from converter.mapping.matching.destinations import Destination
 from converter.mapping.matching.sources import Source

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from converter.errors import MatchError
+from converter.frameworks import LAYOUTS
+from converter.frameworks.pytorch.layout import BATCH_COUNTER
 from converter.layers import Network
-from converter.mapping.layouts import LAYOUTS, Layout
-from converter.mapping.layouts.pytorch import BATCH_COUNTER
+from converter.mapping.layout import Layout
 from converter.mapping.target import Target
 
 

@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from converter.errors import MatchError
+from converter.frameworks import LAYOUTS
 from converter.layers import Network, find_layers
 from converter.layers.kinds import Found
 from converter.mapping.config import Config, LayerSetting, load_config
-from converter.mapping.layouts import LAYOUTS
 from converter.mapping.matching.config_text import as_yaml
 from converter.mapping.matching.hints import dropped_by_rules, pinned_pairings, read_settings
 from converter.mapping.matching.layout_choice import infer_layout

@@ -12,7 +12,7 @@ from converter.layers.entries import is_filled_with
 from converter.layers.kinds import Found
 from converter.layers.layer import NORMS, RECURRENT
 from converter.mapping.config import LayerSetting
-from converter.mapping.layouts import Layout
+from converter.mapping.layout import Layout
 from converter.mapping.matching import vocabulary
 from converter.mapping.matching.ancestry import link
 from converter.mapping.matching.attention import Feed, find_feeds

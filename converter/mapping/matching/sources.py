@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
+from converter.frameworks.pytorch.layout import BATCH_COUNTER
 from converter.layers import Layer
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.layers.names import BY_NODE
-from converter.mapping.layouts import Layout
-from converter.mapping.layouts.pytorch import BATCH_COUNTER
+from converter.mapping.layout import Layout
 from converter.mapping.matching.destinations import Form, form_of
 from converter.mapping.matching.vocabulary import DIRECTION_ROLES
 from converter.mapping.porting import affine, batch_norms

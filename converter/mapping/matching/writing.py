@@ -7,9 +7,9 @@ from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converter.errors import MatchError
+from converter.frameworks.pytorch.layout import BATCH_COUNTER
 from converter.layers.kinds import Found
 from converter.layers.layer import RECURRENT
-from converter.mapping.layouts.pytorch import BATCH_COUNTER
 from converter.mapping.matching.fusion import output_axis
 from converter.mapping.matching.problem import Problem
 from converter.mapping.patterns import literal_pattern

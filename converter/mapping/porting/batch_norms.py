@@ -95,7 +95,7 @@ def fold(layer: Layer, norm: Layer) -> None:
 
     step = f"fold in {norm.name!r}"
     bias = layer.tensors.get("bias") or filled(weight, 0, mean.tensor.shape)
-    folded = ops.calculate(scaled, grouped, gamma.tensor, variance.tensor)
+    folded = ops.calculate(scaled, grouped, gamma.tensor, variance.tensor, shape=grouped.shape)
     layer.tensors["weight"] = weight.merged(ops.reshape(folded, shape), step, gamma, variance)
     folded = ops.calculate(shifted, bias.tensor, gamma.tensor, beta.tensor, mean.tensor, variance.tensor)
     layer.tensors["bias"] = bias.merged(folded, step, gamma, beta, mean, variance)

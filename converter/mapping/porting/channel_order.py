@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from math import prod
 
+from converter.graph.feature_maps import UNKNOWN_SEGMENTS
+from converter.graph.values import Segment
 from converter.layers.entries import transposed
-from converter.layers.flow.feature_maps import UNKNOWN_SEGMENTS
-from converter.layers.flow.values import Segment
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.mapping.config.model import CHANNELS_FIRST

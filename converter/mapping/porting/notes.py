@@ -9,7 +9,7 @@ from converter.layers.kinds import Found
 from converter.layers.kinds.recurrent import has_default_activations
 from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.layers.padding import SAME, Geometry
-from converter.mapping.layouts import Layout
+from converter.mapping.layout import Layout
 from converter.mapping.porting.unflattening import reshape_to_map
 from converter.reader.convs import CONV_WEIGHT_INPUT
 from converter.text import counted, elide, listed

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from converter.errors import ConfigError, ConversionError
+from converter.frameworks import LAYOUTS
+from converter.graph.values import TRANSPARENT
 from converter.layers import Layer, find_layers
-from converter.layers.flow.values import TRANSPARENT
 from converter.layers.kinds import Found
 from converter.layers.names import BY_ATTENTION
 from converter.mapping.config import Config, LayerSetting
-from converter.mapping.layouts import LAYOUTS
 from converter.mapping.plan import Plan
 from converter.mapping.porting import affine, batch_norms
 from converter.mapping.porting.attention import pack_projections

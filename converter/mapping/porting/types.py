@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from converter.mapping.layouts import LAYOUTS
+from converter.frameworks import LAYOUTS
 from converter.mapping.plan import Plan
 from converter.tensor import DTYPES, ops
 from converter.text import counted

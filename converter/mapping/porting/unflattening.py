@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from converter.graph import Op
+from converter.graph.op_types import SAME_SHAPE
 from converter.layers import Network
-from converter.layers.flow import Op
-from converter.layers.flow.op_types import SAME_SHAPE
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS
 from converter.mapping.porting.channel_order import reordered

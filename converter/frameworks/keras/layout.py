@@ -1,0 +1,88 @@
+"""Keras 3: `model.load_weights("x.h5", by_name=True)`, the one Keras format that goes by layer names."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import ClassVar
+
+from converter.layers.entries import reshaped, transposed
+from converter.layers.layer import NORMS, Layer
+from converter.mapping.gates import Direction
+from converter.mapping.layout import Layout, Parameters, role_names, spatial_axes
+from converter.tensor import DType, Entry, ops
+
+_NATIVE_KEY = re.compile(r"(^|/)vars/\d+$")
+
+
+class Keras(Layout):
+    name = "keras"
+    title = "Keras"
+    names: ClassVar = {
+        **role_names("kernel", ("gamma", "beta", "moving_mean", "moving_variance"), "alpha", "embeddings"),
+        "rms_norm": {"weight": "scale", "bias": "beta"},
+    }
+    variants: ClassVar = {"conv": ("depthwise",)}
+    epsilons: ClassVar = {**dict.fromkeys(NORMS, 1e-3), "rms_norm": 1e-6}
+    offers_same = True
+
+    def conv_weight(self, layer: Layer, variant: str | None) -> Entry:
+        if layer.kind == "conv_transpose":
+            self.refuse_groups(layer)
+        kernel = transposed(layer.tensors["weight"], [*spatial_axes(layer), 1, 0])
+        if variant is None:
+            return kernel
+        if kernel.tensor.shape[-2] != 1:
+            raise ValueError("it is not depthwise: each of its groups reads several channels")
+        return reshaped(kernel, [*kernel.tensor.shape[:-2], layer.attributes["group"], -1])
+
+    def linear_weight(self, layer: Layer, variant: str | None) -> Entry:
+        return transposed(layer.tensors["weight"])
+
+    def prelu_weight(self, layer: Layer) -> Entry:
+        slope = layer.tensors["weight"]
+        if slope.tensor.ndim == 1:
+            return reshaped(slope, [*[1] * (layer.attributes["input_rank"] - 2), -1])
+        return slope
+
+    def cell(self, direction: Direction, variant: str | None) -> Parameters:
+        order = "zrn" if direction.kind == "gru" else None
+        parameters = {
+            "kernel": transposed(direction.gates(direction.input, order)),
+            "recurrent_kernel": transposed(direction.gates(direction.hidden, order)),
+        }
+        if direction.has_bias and direction.layer.attributes.get("linear_before_reset"):
+            both = ops.concat([direction.input_bias.tensor, direction.hidden_bias.tensor], 0)
+            parameters["bias"] = direction.input_bias.merged(
+                ops.reshape(both, [2, -1]), "stack", direction.hidden_bias
+            )
+        elif direction.has_bias:
+            parameters["bias"] = direction.gates(direction.summed_bias(), order)
+        return parameters
+
+    def loads(self, dtype: DType) -> bool:
+        return not dtype.widened
+
+    def key(self, layer: Layer, parameter: str) -> str:
+        # Keras forbids `/` in a layer's name, and its PyTorch backend forbids `.`.
+        return f"{re.sub(r'[./]', '_', self.module_name(layer)) or layer.kind}/{parameter.replace('.', '_')}"
+
+    def group_attributes(self, keys: Iterable[str]) -> dict[str, dict[str, str | list[str]]]:
+        weights: dict[str, list[str]] = {}
+        for key in keys:
+            group, _, name = key.partition("/")
+            if is_native_key(key):
+                return {}
+            if group and name:
+                weights.setdefault(group, []).append(name)
+        root: dict[str, str | list[str]] = {
+            "layer_names": list(weights),
+            "keras_version": "3.0.0",
+            "backend": "jax",
+        }
+        return {"": root, **{group: {"weight_names": names} for group, names in weights.items()}}
+
+
+def is_native_key(key: str) -> bool:
+    """Whether a key has the form of Keras 3's own `.weights.h5` files."""
+    return _NATIVE_KEY.search(key) is not None

@@ -1,0 +1,1 @@
+"""Pairs weights by running both models."""

@@ -1,0 +1,141 @@
+"""What a layout says about a framework."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import ClassVar, TypeAlias
+
+from converter.layers.layer import CONVS, NORMS, RECURRENT, Layer
+from converter.mapping.gates import Direction, directions
+from converter.tensor import DType, Entry, ops
+
+# By the framework's name for each, in the framework's order.
+Parameters: TypeAlias = dict[str, Entry]
+# In every layout: a ConvTranspose as a plain conv over its input with zeros between the elements.
+DILATED_INPUT = "dilated_input"
+
+
+class Layout:
+    """A method raises ValueError for a layer that the framework cannot represent.
+
+    Attributes:
+        names: by kind, the parameter name for each role.
+        variants: by kind, the framework's other classes for it.
+        epsilons: by kind of norm, the framework's default.
+        default_padding: "none" or "same".
+        offers_same: whether users reach for the framework's "same" padding.
+    """
+
+    name: ClassVar[str]
+    title: ClassVar[str]
+    channels_last: ClassVar[bool] = True
+    names: ClassVar[Mapping[str, Mapping[str, str]]]
+    variants: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    epsilons: ClassVar[Mapping[str, float]] = dict.fromkeys(NORMS, 1e-5)
+    default_padding: ClassVar[str] = "none"
+    offers_same: ClassVar[bool] = False
+    direction_prefixes: ClassVar[tuple[str, str]] = ("forward.", "backward.")
+
+    def parameters(self, layer: Layer, variant: str | None) -> Parameters:
+        if variant == DILATED_INPUT and layer.kind == "conv_transpose":
+            return self.parameters(_as_conv(layer), None)
+        if variant is not None and variant not in self.variants.get(layer.kind, ()):
+            known = ", ".join(self.variants.get(layer.kind, ())) or "none"
+            raise ValueError(
+                f"{self.title} has no variant {variant!r} of a {layer.kind}; its variants: {known}"
+            )
+        if layer.kind in RECURRENT:
+            return {
+                name: entry for part in self.recurrent_parts(layer, variant) for name, entry in part.items()
+            }
+        tensors = dict(layer.tensors)
+        if layer.kind in CONVS:
+            tensors["weight"] = self.conv_weight(layer, variant)
+        elif layer.kind == "linear":
+            tensors["weight"] = self.linear_weight(layer, variant)
+        elif layer.kind == "prelu":
+            tensors["weight"] = self.prelu_weight(layer)
+        return {name: tensors[role] for role, name in self.names[layer.kind].items() if role in tensors}
+
+    def recurrent_parts(self, layer: Layer, variant: str | None) -> list[Parameters]:
+        """The parameters of each direction."""
+        parts = directions(layer)
+        return [
+            {
+                self.recurrent_name(name, layer, at, len(parts)): entry
+                for name, entry in self.cell(part, variant).items()
+            }
+            for at, part in enumerate(parts)
+        ]
+
+    def recurrent_name(self, name: str, layer: Layer, direction: int, count: int) -> str:
+        return name if count == 1 else self.direction_prefixes[direction] + name
+
+    def conv_weight(self, layer: Layer, variant: str | None) -> Entry:
+        raise NotImplementedError
+
+    def linear_weight(self, layer: Layer, variant: str | None) -> Entry:
+        return layer.tensors["weight"]
+
+    def prelu_weight(self, layer: Layer) -> Entry:
+        if layer.tensors["weight"].tensor.ndim > 1:
+            raise ValueError(
+                f"{self.title}'s PReLU has one slope for each channel, and this one varies by position"
+            )
+        return layer.tensors["weight"]
+
+    def cell(self, direction: Direction, variant: str | None) -> Parameters:
+        raise NotImplementedError
+
+    def module_name(self, layer: Layer) -> str:
+        """Most frameworks have one module for each layer of a recurrent stack."""
+        name, index = layer.name.removesuffix("_"), layer.attributes.get("stack_index")
+        return name if index is None else f"{name}.{index}".lstrip(".")
+
+    def key(self, layer: Layer, parameter: str) -> str:
+        return f"{module}.{parameter}" if (module := self.module_name(layer)) else parameter
+
+    def loads(self, dtype: DType) -> bool:
+        """Whether the framework's usual call reads this floating-point type."""
+        return True
+
+    def group_attributes(self, keys: Iterable[str]) -> dict[str, dict[str, str | list[str]]]:
+        """What the framework's loader expects on the groups of an HDF5 file."""
+        return {}
+
+    def refuse_groups(self, layer: Layer) -> None:
+        groups, rank = layer.attributes["group"], len(spatial_axes(layer))
+        if groups > 1 and layer.kind == "conv":
+            raise ValueError(f"{self.title} has no grouped {rank}-D Conv, and this one has {groups} groups")
+        if groups > 1:
+            raise ValueError(
+                f"{self.title} has no grouped {rank}-D ConvTranspose, and this one has {groups} groups; "
+                f"`variant: {DILATED_INPUT}` under `layers` writes it as a conv over the dilated input"
+            )
+
+
+def role_names(
+    weight: str, norm: tuple[str, str, str, str], prelu: str, embedding: str
+) -> dict[str, dict[str, str]]:
+    """The table for `Layout.names`. `norm` names the weight, the bias, the mean and the variance."""
+    return {
+        **{kind: {"weight": weight, "bias": "bias"} for kind in (*CONVS, "linear")},
+        **{kind: dict(zip(("weight", "bias", "mean", "variance"), norm)) for kind in NORMS},
+        "prelu": {"weight": prelu},
+        "embedding": {"weight": embedding},
+    }
+
+
+def _as_conv(layer: Layer) -> Layer:
+    weight, groups = layer.tensors["weight"], layer.attributes["group"]
+    inputs, outputs, *kernel = weight.tensor.shape
+    grouped = ops.reshape(
+        ops.flip(weight.tensor, spatial_axes(layer)), [groups, inputs // groups, outputs, -1]
+    )
+    swapped = ops.reshape(ops.transpose(grouped, [0, 2, 1, 3]), [groups * outputs, -1, *kernel])
+    tensors = layer.tensors | {"weight": weight.then(swapped, "flip, and swap inputs with outputs")}
+    return Layer("conv", layer.op_type, tensors, layer.attributes)
+
+
+def spatial_axes(layer: Layer) -> range:
+    return range(2, layer.tensors["weight"].tensor.ndim)

@@ -1,1 +1,0 @@
-"""The user's own model: templates, live models, and verification."""
