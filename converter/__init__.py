@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from converter.api.verify import Verification, verify
     from converter.batches.api import Batch, batch
     from converter.batches.job import JobResult
-    from converter.mapping.matching import Match
+    from converter.mapping.match import Match
     from converter.reader import Graph, Model, Node, ValueInfo
     from converter.tensor import DType, Tensor
     from converter.writers import Contents, Writer
@@ -44,7 +44,7 @@ _HOMES = {
     "api.load_into": ("load_into",),
     "api.match": ("match",),
     "api.verify": ("Verification", "verify"),
-    "mapping.matching": ("Match",),
+    "mapping.match": ("Match",),
     "reader": ("Graph", "Model", "Node", "ValueInfo"),
     "tensor": ("DType", "Tensor"),
     "writers": ("Contents", "Writer"),

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container, Iterable, Sequence
-from itertools import count, islice
+from itertools import count, groupby, islice
 
 # Similarity search is slow, and a hint is not worth a long wait.
 _MOST_CANDIDATES = 2000
+_NUMBER = re.compile(r"(?<![0-9])(0|[1-9][0-9]{0,8})(?![0-9])")
+_MOST_NUMBERS = 6
 
 
 def printable(text: str) -> str:
@@ -39,6 +42,30 @@ def byte_size(nbytes: float) -> str:
 def listed(names: Sequence[str], most: int = 5) -> str:
     shown = ", ".join(repr(name) for name in names[:most])
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def collapsed(names: Iterable[str]) -> list[str]:
+    """Names that differ only in numbers share a row, `layers.{0..11}.bias`, which stands for just those."""
+    rows = [tuple(_NUMBER.split(name, _MOST_NUMBERS)) for name in dict.fromkeys(names)]
+    for at in range(1, max(map(len, rows), default=0), 2):
+        groups: dict[tuple[tuple[str, ...], tuple[str, ...]], list[str]] = {}
+        for row in rows:
+            groups.setdefault((row[:at], row[at + 1 :]), []).extend(row[at : at + 1])
+        rows = [
+            (*before, _ranges(numbers), *after) if numbers else before
+            for (before, after), numbers in groups.items()
+        ]
+    return ["".join(row) for row in rows]
+
+
+def _ranges(numbers: Sequence[str]) -> str:
+    if len(numbers) == 1:
+        return numbers[0]
+    parts = []
+    for _, pairs in groupby(enumerate(sorted(map(int, numbers))), lambda pair: pair[1] - pair[0]):
+        run = [str(number) for _, number in pairs]
+        parts += run if len(run) < 3 else [f"{run[0]}..{run[-1]}"]
+    return "{" + ",".join(parts) + "}"
 
 
 def suggestion(wanted: str, known: Iterable[str]) -> str:

@@ -6,7 +6,7 @@ import json
 import os
 import time
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converter.api.load import load
 from converter.collector import collector_paused
@@ -21,6 +21,9 @@ from converter.pipeline.staging import text_staged
 from converter.pipeline.stream import Progress
 from converter.reader import Model, ModelSource
 from converter.writers import Writer, find_writer, writer_for_path
+
+if TYPE_CHECKING:
+    from converter.mapping.layout import Layout
 
 
 class Conversion(NamedTuple):
@@ -128,9 +131,12 @@ def convert(
         loaded = load(model)
         inputs = [*loaded.check_files(), *filter(None, [settings.path])]
         try:
-            plan = make_plan(loaded, settings) if like is None else _plan_like(loaded, like, settings, inputs)
+            if like is None:
+                plan = make_plan(loaded, settings, _layout(settings.layout))
+            else:
+                plan = _plan_like(loaded, like, settings, inputs)
             if writer:
-                fit(plan, writer, path or "")
+                fit(plan, writer, path or "", _layout(plan.layout))
             # A dry run does not mind an existing output, but it does mind an input in its place.
             files = Output(plan, path, settings.max_shard_size, inputs, force or dry_run) if path else None
             result = Conversion(loaded, plan, files.paths if files else [], inputs, dry_run, 0.0)
@@ -142,6 +148,14 @@ def convert(
         except ConversionError as error:
             raise ConversionError(*(f"{loaded.label}: {problem}" for problem in error.problems)) from error
     return result._replace(seconds=time.perf_counter() - started)
+
+
+def _layout(name: str | None) -> Layout | None:
+    if name is None:
+        return None
+    from converter.frameworks import LAYOUTS
+
+    return LAYOUTS[name]
 
 
 def _report(

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import operator
 from typing import NamedTuple
 
 from converter.layers.entries import filled, is_filled_with
 from converter.layers.kinds.recurrent import has_default_activations
 from converter.layers.layer import Layer
-from converter.tensor import Entry, ops
+from converter.tensor import Entry, steps
 
 # Gates are named by one letter. LSTM: input, forget, cell (g), output. GRU: reset, update (z), new.
 _ONNX_ORDER = {"lstm": "iofg", "gru": "zrn", "rnn": "h"}
@@ -37,18 +36,17 @@ class Direction(NamedTuple):
         stored, order = _ONNX_ORDER[self.kind], order or USUAL_ORDER[self.kind]
         if order == stored:
             return entry
-        blocks = dict(zip(stored, ops.split(entry.tensor, 0, len(stored))))
-        return entry.then(ops.concat([blocks[gate] for gate in order], 0), f"gates {', '.join(order)}")
+        blocks = dict(zip(stored, steps.split(entry, 0, len(stored))))
+        joined = steps.concat([blocks[gate] for gate in order], 0)
+        return steps.worded(joined, f"gates {', '.join(order)}", entry)
 
     def summed_bias(self) -> Entry:
         """Both biases as one. A GRU that resets after its matrix keeps the hidden bias of n apart."""
-        hidden = self.hidden_bias.tensor
+        hidden = self.hidden_bias
         if self.layer.attributes.get("linear_before_reset"):
-            zeros = filled(self.hidden_bias, 0, [hidden.size // 3]).tensor
-            hidden = ops.concat([self.gates(self.hidden_bias, "zr").tensor, zeros], 0)
-        return self.input_bias.then(
-            ops.calculate(operator.add, self.input_bias.tensor, hidden), "add both biases"
-        )
+            zeros = filled(hidden, 0, [hidden.tensor.size // 3])
+            hidden = steps.concat([self.gates(hidden, "zr"), zeros], 0)
+        return steps.worded(steps.add(self.input_bias, hidden), "add both biases", self.input_bias)
 
     def require_reset_after(self, framework: str) -> None:
         if self.kind == "gru" and not self.layer.attributes["linear_before_reset"]:
@@ -76,10 +74,13 @@ def directions(layer: Layer) -> list[Direction]:
     bias = tensors.get("bias") or filled(tensors["input"], 0, [count, 2 * rows])
     found = []
     for at in range(count):
-        matrix, recurrent, both = (
-            entry.then(ops.squeeze(ops.take(entry.tensor, 0, slice(at, at + 1)), [0]), f"direction {at}")
-            for entry in (tensors["input"], tensors["hidden"], bias)
-        )
-        halves = map(both.then, ops.split(both.tensor, 0, 2), ("input bias", "hidden bias"))
-        found.append(Direction(layer, matrix, recurrent, *halves))
+        matrix, recurrent, both = (_direction(e, at) for e in (tensors["input"], tensors["hidden"], bias))
+        halves = zip(steps.split(both, 0, 2), ("input bias", "hidden bias"))
+        biases = (steps.worded(half, label, both) for half, label in halves)
+        found.append(Direction(layer, matrix, recurrent, *biases))
     return found
+
+
+def _direction(entry: Entry, at: int) -> Entry:
+    part = steps.reshape(steps.slice_axis(entry, 0, slice(at, at + 1)), entry.tensor.shape[1:])
+    return steps.worded(part, f"direction {at}", entry)

@@ -7,7 +7,7 @@ from typing import ClassVar, TypeAlias
 
 from converter.layers.layer import CONVS, NORMS, RECURRENT, Layer
 from converter.mapping.gates import Direction, directions
-from converter.tensor import DType, Entry, ops
+from converter.tensor import DType, Entry, steps
 
 # By the framework's name for each, in the framework's order.
 Parameters: TypeAlias = dict[str, Entry]
@@ -24,6 +24,8 @@ class Layout:
         epsilons: by kind of norm, the framework's default.
         default_padding: "none" or "same".
         offers_same: whether users reach for the framework's "same" padding.
+        metadata_format: the `format` in a file's metadata, without which transformers rejects the file.
+        is_exporters_own: whether exported files name and shape their weights as this framework does.
     """
 
     name: ClassVar[str]
@@ -34,6 +36,8 @@ class Layout:
     epsilons: ClassVar[Mapping[str, float]] = dict.fromkeys(NORMS, 1e-5)
     default_padding: ClassVar[str] = "none"
     offers_same: ClassVar[bool] = False
+    metadata_format: ClassVar[str]
+    is_exporters_own: ClassVar[bool] = False
     direction_prefixes: ClassVar[tuple[str, str]] = ("forward.", "backward.")
 
     def parameters(self, layer: Layer, variant: str | None) -> Parameters:
@@ -95,6 +99,10 @@ class Layout:
     def key(self, layer: Layer, parameter: str) -> str:
         return f"{module}.{parameter}" if (module := self.module_name(layer)) else parameter
 
+    def unusual_settings(self, layer: Layer) -> list[str]:
+        """What only this framework needs to be told, for the layer to compute what ONNX's does."""
+        return []
+
     def loads(self, dtype: DType) -> bool:
         """Whether the framework's usual call reads this floating-point type."""
         return True
@@ -129,11 +137,10 @@ def role_names(
 def _as_conv(layer: Layer) -> Layer:
     weight, groups = layer.tensors["weight"], layer.attributes["group"]
     inputs, outputs, *kernel = weight.tensor.shape
-    grouped = ops.reshape(
-        ops.flip(weight.tensor, spatial_axes(layer)), [groups, inputs // groups, outputs, -1]
-    )
-    swapped = ops.reshape(ops.transpose(grouped, [0, 2, 1, 3]), [groups * outputs, -1, *kernel])
-    tensors = layer.tensors | {"weight": weight.then(swapped, "flip, and swap inputs with outputs")}
+    flipped = steps.flip(weight, spatial_axes(layer))
+    grouped = steps.reshape(flipped, [groups, inputs // groups, outputs, -1])
+    swapped = steps.reshape(steps.transpose(grouped, [0, 2, 1, 3]), [groups * outputs, -1, *kernel])
+    tensors = layer.tensors | {"weight": steps.worded(swapped, "flip, and swap inputs with outputs", weight)}
     return Layer("conv", layer.op_type, tensors, layer.attributes)
 
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property, lru_cache
+
+from converter.errors import ConfigError
 
 REGEX_PREFIX = "regex:"
 
@@ -60,6 +62,26 @@ class Pattern:
                 pieces.append(f"(?P={group})" if name in seen else f"(?P<{group}>{_KINDS[kind]})")
                 seen.add(name)
         return _compile("".join(pieces))
+
+
+def is_allowed(key: str, patterns: Iterable[str]) -> bool:
+    """Whether an `allow_missing` pattern, a shell's or a config's, covers the key or a module above it."""
+    from fnmatch import fnmatchcase
+
+    paths = [key, *(key[: separator.start()] for separator in re.finditer("[./]", key))]
+    return any(
+        path == text or fnmatchcase(path, text) or _allowance(text).match(path) is not None
+        for text in ([patterns] if isinstance(patterns, str) else patterns)
+        for path in paths
+    )
+
+
+@lru_cache(maxsize=1024)
+def _allowance(text: str) -> Pattern:
+    try:
+        return Pattern(text)
+    except ValueError as error:
+        raise ConfigError(f"--allow-missing: {error}") from error
 
 
 def literal_pattern(name: str) -> str:

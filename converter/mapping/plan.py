@@ -26,6 +26,8 @@ class Plan:
         self.left_out: dict[str, str] = {}
         self.layers: list[Layer] = []
         self.notes: list[str] = []
+        # transformers rejects metadata that has no `format`.
+        self.metadata_format = "pt"
         self.group_attributes: dict[str, dict[str, str | list[str]]] = {}
         self.original_names: dict[str, str] = {}
         self.original_dtypes: dict[str, str] = {}

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from converter.errors import ConfigError, ModelError
 from converter.mapping.config import Config
 from converter.mapping.plan import Plan
 from converter.mapping.rules import apply_rules
 from converter.reader import Model
-from converter.tensor import DType, Entry, ops
+from converter.tensor import DType, Entry, steps
 from converter.text import listed
 
+if TYPE_CHECKING:
+    from converter.mapping.layout import Layout
 
-def make_plan(model: Model, config: Config) -> Plan:
-    """Raises one ConfigError with every problem found."""
+
+def make_plan(model: Model, config: Config, layout: Layout | None) -> Plan:
+    """`layout` is the one that the config names. Raises one ConfigError with every problem found."""
     if not model.weights:
         raise ModelError(f"{model.label}: the model has no weights to export")
     problems: list[str] = []
-    plan = _first_plan(model, config, problems)
+    plan = _first_plan(model, config, layout, problems)
     if len(model.tensors) > len(model.weights):
         plan.left_out |= {name: "shape constant" for name in model.tensors if name not in model.weights}
     apply_rules(plan, config, problems)
@@ -26,10 +31,10 @@ def make_plan(model: Model, config: Config) -> Plan:
         raise ConfigError(*problems)
     if config.dtype:
         _cast_floats(plan, config.dtype)
-    if config.layout:
+    if layout:
         from converter.mapping.porting.types import fit_types
 
-        fit_types(plan, config.layout)
+        fit_types(plan, layout)
     if unknown := list(dict.fromkeys(f"{node.domain}.{node.op_type}" for node in model.undefined_calls())):
         plan.notes.append(
             f"The file does not define {listed(unknown, 3)}: custom operators, or it is cut short"
@@ -37,11 +42,11 @@ def make_plan(model: Model, config: Config) -> Plan:
     return plan
 
 
-def _first_plan(model: Model, config: Config, problems: list[str]) -> Plan:
-    if config.layout:
+def _first_plan(model: Model, config: Config, layout: Layout | None, problems: list[str]) -> Plan:
+    if layout:
         from converter.mapping.porting import port
 
-        return port(model, config, problems)
+        return port(model, config, layout, problems)
     if config.layers or config.expect or config.fold_batchnorm or config.batchnorm_epsilon is not None:
         wanted = "layers and batch-norm options need a layout"
         raise ConfigError(f"{config.where}: {wanted}: add --layout pytorch, keras, flax, flax-linen or mlx")
@@ -55,8 +60,8 @@ def _first_plan(model: Model, config: Config, problems: list[str]) -> Plan:
 def _cast_floats(plan: Plan, dtype: DType) -> None:
     for name, entry in plan.entries.items():
         tensor = entry.tensor
-        chosen_by_rule = any(step.startswith("cast ") for step in entry.steps)
+        chosen_by_rule = any(step.fixes_type for step in entry.history)
         # A layout has left the rank-0 constants out, so what remains of that rank is a parameter.
         is_weight = tensor.dtype.is_float and (tensor.shape or plan.layout)
         if is_weight and tensor.dtype is not dtype and not chosen_by_rule:
-            plan.entries[name] = entry.then(ops.cast(tensor, dtype), f"cast to {dtype}")
+            plan.entries[name] = steps.cast(entry, dtype)

@@ -8,7 +8,7 @@ from itertools import chain
 from converter.mapping.config import Config, Rule
 from converter.mapping.patterns import REGEX_PREFIX, Pattern
 from converter.mapping.plan import Plan
-from converter.tensor import Entry, ops
+from converter.tensor import Entry, steps
 from converter.text import listed, suggestion
 
 MAX_STEPS = 64
@@ -137,18 +137,12 @@ def _outputs(group: _Group, entries: Mapping[str, Entry]) -> Iterator[tuple[str,
         if missing := [pattern.text for at, pattern in enumerate(rule.sources) if at not in group.names]:
             raise ValueError(f"the concat finds no partner for it in {listed(missing)}")
         parts = [entries[name] for _, name in sorted(group.names.items())]
-        joined = ops.concat([part.tensor for part in parts], rule.concat_axis)
-        results = [parts[0].merged(joined, f"concat on axis {rule.concat_axis}", *parts[1:])]
+        results = [steps.concat(parts, rule.concat_axis)]
     if rule.split_axis is not None:
-        whole = results[0]
-        tensors = ops.split(whole.tensor, rule.split_axis, rule.split_sizes or len(rule.targets))
-        results = [
-            whole.then(tensor, f"split on axis {rule.split_axis}, part {number} of {len(tensors)}")
-            for number, tensor in enumerate(tensors, start=1)
-        ]
+        results = steps.split(results[0], rule.split_axis, rule.split_sizes or len(rule.targets))
     for step in rule.steps:
         try:
-            results = [entry.then(step.apply(entry.tensor), step.label) for entry in results]
+            results = [steps.worded(step.apply(entry), step.label, entry) for entry in results]
         except ValueError as error:
             raise ValueError(f"{step.label}: {error}") from error
     names = [target.fill(group.captures) for target in rule.targets] or [first]

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 from converter.errors import ConversionError, OutputError
 from converter.mapping.plan import Plan
-from converter.tensor import DTYPES, ops
+from converter.tensor import DTYPES, steps
 from converter.text import Namer
 from converter.writers import Writer
 
+if TYPE_CHECKING:
+    from converter.mapping.layout import Layout
 
-def fit(plan: Plan, writer: Writer, path: str) -> None:
-    if plan.layout and ".h5" in writer.suffixes:
-        _describe_groups(plan, plan.layout, path)
+
+def fit(plan: Plan, writer: Writer, path: str, layout: Layout | None) -> None:
+    """`layout` is the one that the plan names."""
+    if layout:
+        _follow_conventions(plan, layout, writer, path)
     _widen(plan, writer)
     escaped = writer.escape(plan.entries.keys())
     if not escaped:
@@ -24,7 +30,7 @@ def fit(plan: Plan, writer: Writer, path: str) -> None:
             safe = namer.distinct(escaped[name])
             taken.add(safe)
             plan.original_names[safe] = name
-            name, entry = safe, entry.then(entry.tensor, "escape the name")
+            name, entry = safe, steps.noted(entry, "escape the name")
         entries[name] = entry
     plan.entries = entries
     plan.original_dtypes = {
@@ -34,10 +40,14 @@ def fit(plan: Plan, writer: Writer, path: str) -> None:
     }
 
 
-def _describe_groups(plan: Plan, layout: str, path: str) -> None:
-    from converter.frameworks import LAYOUTS
+def _follow_conventions(plan: Plan, layout: Layout, writer: Writer, path: str) -> None:
+    from converter.mapping.porting.types import fit_types
 
-    plan.group_attributes = LAYOUTS[layout].group_attributes(plan.entries)
+    # A match has the model's own types, which its loader may not read from a file.
+    fit_types(plan, layout)
+    plan.metadata_format = layout.metadata_format
+    if ".h5" in writer.suffixes:
+        plan.group_attributes = layout.group_attributes(plan.entries)
     if plan.group_attributes and path.lower().endswith(".weights.h5"):
         raise OutputError(
             f"{path}: a .weights.h5 file goes by the structure of your Keras model, so it needs "
@@ -56,7 +66,7 @@ def _widen(plan: Plan, writer: Writer) -> None:
         if dtype.name not in foreign:
             continue
         if dtype.widened and writer.holds(wider := DTYPES[dtype.widened]):
-            plan.entries[name] = entry.then(ops.cast(entry.tensor, wider), f"widen to {wider}")
+            plan.entries[name] = steps.cast(entry, wider).labelled(f"widen to {wider}", entry)
             plan.original_dtypes[name] = dtype.name
         else:
             remedy = "write npz or HDF5, or leave it out with a `drop` rule"

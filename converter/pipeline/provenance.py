@@ -11,9 +11,6 @@ from converter.reader import Model
 from converter.text import printable
 from converter.version import __version__
 
-# transformers rejects metadata that has no `format`.
-_FORMATS = {"keras": "tf", "flax": "flax", "flax-linen": "flax", "mlx": "mlx"}
-
 
 def metadata_for(model: Model, plan: Plan) -> dict[str, str]:
     source = {
@@ -29,7 +26,7 @@ def metadata_for(model: Model, plan: Plan) -> dict[str, str]:
         "original_dtypes": plan.original_dtypes,
     }
     return {
-        "format": _FORMATS.get(plan.layout or "", "pt"),
+        "format": plan.metadata_format,
         "weightport.version": __version__,
         "weightport.layout": plan.layout or "onnx",
         **_encoded(records),

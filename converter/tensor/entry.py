@@ -13,12 +13,14 @@ class Step(NamedTuple):
 
     `label` is for people, and is empty where a later step speaks for this one.
     `fixes_type` keeps a config's `dtype` away from the result.
+    With `speaks_for_operands`, what was done to the operands goes unsaid.
     """
 
     op: str
     argument: Any
     label: str
     fixes_type: bool = False
+    speaks_for_operands: bool = False
 
     def operands(self) -> Iterator[Entry]:
         given = self.argument.values() if isinstance(self.argument, dict) else [self.argument]
@@ -41,7 +43,7 @@ class Entry(NamedTuple):
         """The history in words."""
         labels: list[str] = []
         for step in self.history:
-            for operand in step.operands():
+            for operand in () if step.speaks_for_operands else step.operands():
                 if operand.sources:
                     labels = list(dict.fromkeys([*labels, *operand.steps]))
             labels += filter(None, [step.label])
@@ -56,10 +58,16 @@ class Entry(NamedTuple):
     def merged(self, tensor: Tensor, step: str, *others: Entry) -> Entry:
         return self.then(tensor, Step("untyped", {"step": step, "with": list(others)}, step))
 
-    def labelled(self, label: str, since: Entry) -> Entry:
-        """This entry with one label for all the steps that made it from `since`."""
+    def labelled(self, label: str, since: Entry, alone: bool = False) -> Entry:
+        """This entry with one label for all the steps that made it from `since`.
+
+        The labels of those steps' operands stay, unless the new one is to stand `alone`.
+        """
         start = len(since.history)
-        added = [step._replace(label="") for step in self.history[start:]]
+        added = [
+            step._replace(label="", speaks_for_operands=alone or step.speaks_for_operands)
+            for step in self.history[start:]
+        ]
         if added:
             added[-1] = added[-1]._replace(label=label)
         return self._replace(history=(*self.history[:start], *added))

@@ -62,6 +62,18 @@ def reshape(entry: Entry, shape: Sequence[int]) -> Entry:
     return entry.then(tensor, Step("reshape", list(tensor.shape), f"reshape {list(tensor.shape)}"))
 
 
+def noted(entry: Entry, label: str) -> Entry:
+    """Words for the report about something that changed no value."""
+    return entry.then(entry.tensor, Step("reshape", list(entry.tensor.shape), label))
+
+
+def worded(result: Entry, label: str, since: Entry) -> Entry:
+    """`result`, for whose steps after `since` the report says only `label`, even if they came to nothing."""
+    if len(result.history) <= len(since.history):
+        return noted(result, label)
+    return result.labelled(label, since, alone=True)
+
+
 def flip(entry: Entry, axes: Sequence[int]) -> Entry:
     return entry.then(ops.flip(entry.tensor, axes), Step("flip", list(axes), f"flip {list(axes)}"))
 

@@ -1,6 +1,6 @@
 import pytest
 
-from converter.mapping.patterns import Pattern, literal_pattern
+from converter.mapping.patterns import Pattern, is_allowed, literal_pattern
 
 
 @pytest.mark.parametrize(
@@ -44,3 +44,11 @@ def test_literal_pattern(name):
 def test_malformed(text, cause):
     with pytest.raises(ValueError, match=cause):
         Pattern(text)
+
+
+@pytest.mark.parametrize(
+    "pattern", ["pooler", "pooler.*", "*.dense", "pooler.{x}.weight", "{x:**}.weight", r"regex:pool\w+"]
+)
+def test_an_allowance_covers_a_key_or_a_module_above_it(pattern):
+    assert is_allowed("pooler.dense.weight", ["other", pattern])
+    assert not is_allowed("pool.densest.bias", [pattern])

@@ -4,8 +4,13 @@ import pytest
 
 import converter
 from converter.tensor import DTYPES, ops
-from converter.tensor.rearrange import rearrange
+from converter.tensor.rearrange import rearrange as rearrange_entry
+from converter.tensor.steps import stored
 from tests.support.models import assert_identical, model_bytes, random_array, typed_tensor
+
+
+def rearrange(tensor, pattern, sizes):
+    return rearrange_entry(stored(tensor), pattern, sizes).tensor
 
 
 def lazy(array, typed=False):

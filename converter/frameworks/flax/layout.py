@@ -9,7 +9,7 @@ from converter.layers.entries import is_filled_with, reshaped, transposed
 from converter.layers.layer import NORMS, Layer
 from converter.mapping.gates import USUAL_ORDER, Direction
 from converter.mapping.layout import Layout, Parameters, role_names, spatial_axes
-from converter.tensor import Entry, ops
+from converter.tensor import Entry, steps
 
 
 class Flax(Layout):
@@ -20,6 +20,7 @@ class Flax(Layout):
     epsilons: ClassVar = {**dict.fromkeys(NORMS, 1e-6), "batch_norm": 1e-5}
     default_padding = "same"
     offers_same = True
+    metadata_format = "flax"
     direction_prefixes = ("forward_rnn.cell.", "backward_rnn.cell.")
     forget_gate: ClassVar[str] = "if_"
 
@@ -28,8 +29,7 @@ class Flax(Layout):
         if layer.kind == "conv_transpose":
             self.refuse_groups(layer)
             if variant is None:
-                flipped = weight.then(ops.flip(weight.tensor, spatial), f"flip {list(spatial)}")
-                return transposed(flipped, [*spatial, 0, 1])
+                return transposed(steps.flip(weight, spatial), [*spatial, 0, 1])
         return transposed(weight, [*spatial, 1, 0])
 
     def linear_weight(self, layer: Layer, variant: str | None) -> Entry:
@@ -38,6 +38,10 @@ class Flax(Layout):
     def prelu_weight(self, layer: Layer) -> Entry:
         slope = super().prelu_weight(layer)
         return reshaped(slope, []) if slope.tensor.size == 1 else slope
+
+    def unusual_settings(self, layer: Layer) -> list[str]:
+        is_wide = layer.kind == "prelu" and layer.tensors["weight"].tensor.size > 1
+        return ["a PReLU with a slope for each channel"] if is_wide else []
 
     def cell(self, direction: Direction, variant: str | None) -> Parameters:
         direction.require_reset_after(self.title)

@@ -10,7 +10,7 @@ from converter.layers.entries import reshaped, transposed
 from converter.layers.layer import NORMS, Layer
 from converter.mapping.gates import Direction
 from converter.mapping.layout import Layout, Parameters, role_names, spatial_axes
-from converter.tensor import DType, Entry, ops
+from converter.tensor import DType, Entry, steps
 
 _NATIVE_KEY = re.compile(r"(^|/)vars/\d+$")
 
@@ -25,6 +25,7 @@ class Keras(Layout):
     variants: ClassVar = {"conv": ("depthwise",)}
     epsilons: ClassVar = {**dict.fromkeys(NORMS, 1e-3), "rms_norm": 1e-6}
     offers_same = True
+    metadata_format = "tf"
 
     def conv_weight(self, layer: Layer, variant: str | None) -> Entry:
         if layer.kind == "conv_transpose":
@@ -52,10 +53,8 @@ class Keras(Layout):
             "recurrent_kernel": transposed(direction.gates(direction.hidden, order)),
         }
         if direction.has_bias and direction.layer.attributes.get("linear_before_reset"):
-            both = ops.concat([direction.input_bias.tensor, direction.hidden_bias.tensor], 0)
-            parameters["bias"] = direction.input_bias.merged(
-                ops.reshape(both, [2, -1]), "stack", direction.hidden_bias
-            )
+            both = steps.reshape(steps.concat([direction.input_bias, direction.hidden_bias], 0), [2, -1])
+            parameters["bias"] = both.labelled("stack", direction.input_bias)
         elif direction.has_bias:
             parameters["bias"] = direction.gates(direction.summed_bias(), order)
         return parameters

@@ -14,6 +14,7 @@ class Mlx(Layout):
     name = "mlx"
     title = "MLX"
     names = PyTorch.names
+    metadata_format = "mlx"
 
     def conv_weight(self, layer: Layer, variant: str | None) -> Entry:
         spatial = spatial_axes(layer)
@@ -21,6 +22,9 @@ class Mlx(Layout):
             self.refuse_groups(layer)
         order = [1, *spatial, 0] if layer.kind == "conv_transpose" else [0, *spatial, 1]
         return transposed(layer.tensors["weight"], order)
+
+    def unusual_settings(self, layer: Layer) -> list[str]:
+        return ["pytorch_compatible=True"] if layer.kind == "group_norm" else []
 
     def loads(self, dtype: DType) -> bool:
         return dtype.bits in (16, 32)

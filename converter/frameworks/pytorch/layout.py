@@ -17,6 +17,8 @@ class PyTorch(Layout):
     name = "pytorch"
     title = "PyTorch"
     channels_last = False
+    metadata_format = "pt"
+    is_exporters_own = True
     names = role_names("weight", ("weight", "bias", "running_mean", "running_var"), "weight", "weight")
     # `cell` is LSTMCell and its kin. `transposed` is a linear layer that keeps its weight as [in, out].
     variants: ClassVar = {"linear": ("transposed",), **dict.fromkeys(["lstm", "gru", "rnn"], ("cell",))}

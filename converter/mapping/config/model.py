@@ -7,14 +7,14 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from converter.mapping.patterns import Pattern
-from converter.tensor import DType, Tensor
+from converter.tensor import DType, Entry
 
 CHANNELS_FIRST = "channels_first"
 
 
 class Step(NamedTuple):
     label: str
-    apply: Callable[[Tensor], Tensor]
+    apply: Callable[[Entry], Entry]
 
 
 class Rule(NamedTuple):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from converter.mapping.config import spelling
 from converter.mapping.config.document import Item, scalar
 from converter.mapping.config.model import Step
-from converter.tensor import Tensor, ops
+from converter.tensor import Entry, Tensor, ops, steps
 
 INTEGER = scalar(spelling.integer)
 
@@ -19,13 +19,13 @@ def integers(item: Item) -> tuple[int, ...]:
 def read_step(item: Item) -> Step:
     if isinstance(item.value, str):
         item = Item({item.value: Item(None, item.where)}, item.where)
-    steps: list[Step] = list(item.fields(_OPS).values())
-    if len(steps) != 1:
+    found: list[Step] = list(item.fields(_OPS).values())
+    if len(found) != 1:
         raise item.error("each item of `ops` is one op, as in [{transpose: [1, 0]}, {cast: float16}]")
-    return steps[0]
+    return found[0]
 
 
-def _over_axes(name: str, op: Callable[..., Tensor], key: str, required: bool) -> Callable[[Item], Step]:
+def _over_axes(name: str, op: Callable[..., Entry], key: str, required: bool) -> Callable[[Item], Step]:
     def read(item: Item) -> Step:
         if isinstance(item.value, dict):
             given = item.fields(dict.fromkeys([key, "axis"], lambda inner: inner))
@@ -37,9 +37,13 @@ def _over_axes(name: str, op: Callable[..., Tensor], key: str, required: bool) -
                 raise item.error(f"`{name}` needs its {key}, as in {{{name}: [0]}}")
             return Step(name, op)
         numbers = integers(item)
-        return Step(f"{name} {list(numbers)}", lambda tensor: op(tensor, numbers))
+        return Step(f"{name} {list(numbers)}", lambda entry: op(entry, numbers))
 
     return read
+
+
+def _as_reshape(op: Callable[..., Tensor]) -> Callable[..., Entry]:
+    return lambda entry, *axes: steps.reshape(entry, op(entry.tensor, *axes).shape)
 
 
 def _slice(item: Item) -> Step:
@@ -50,12 +54,12 @@ def _slice(item: Item) -> Step:
             "`slice` needs a start, a stop or a non-zero step, as in {slice: {axis: 0, stop: 10}}"
         )
 
-    def apply(tensor: Tensor) -> Tensor:
-        length = ops.length_of(tensor, axis)
+    def apply(entry: Entry) -> Entry:
+        length = ops.length_of(entry.tensor, axis)
         if max(abs(start or 0), abs(stop or 0)) > length:
             raise ValueError(f"axis {axis} has only length {length}")
-        part = ops.take(tensor, axis, slice(start, stop, step))
-        if length and not part.shape[axis]:
+        part = steps.slice_axis(entry, axis, slice(start, stop, step))
+        if length and not part.tensor.shape[axis]:
             raise ValueError("nothing would be left")
         return part
 
@@ -70,25 +74,25 @@ def _rearrange(item: Item) -> Step:
     pattern = given.pop("pattern").text()
     sizes = {axis: INTEGER(size) for axis, size in given.items()}
 
-    def apply(tensor: Tensor) -> Tensor:
+    def apply(entry: Entry) -> Entry:
         from converter.tensor.rearrange import rearrange
 
-        return rearrange(tensor, pattern, sizes)
+        return rearrange(entry, pattern, sizes)
 
     return Step(f"rearrange {pattern!r}", apply)
 
 
 def _cast(item: Item) -> Step:
     dtype = item.parsed(spelling.dtype)
-    return Step(f"cast to {dtype}", lambda tensor: ops.cast(tensor, dtype))
+    return Step(f"cast to {dtype}", lambda entry: steps.cast(entry, dtype, fixes_type=True))
 
 
 _OPS: dict[str, Callable[[Item], Step]] = {
-    "transpose": _over_axes("transpose", ops.transpose, "axes", required=False),
-    "reshape": _over_axes("reshape", ops.reshape, "shape", required=True),
-    "squeeze": _over_axes("squeeze", ops.squeeze, "axes", required=False),
-    "unsqueeze": _over_axes("unsqueeze", ops.unsqueeze, "axes", required=True),
-    "flip": _over_axes("flip", ops.flip, "axes", required=True),
+    "transpose": _over_axes("transpose", steps.transpose, "axes", required=False),
+    "reshape": _over_axes("reshape", steps.reshape, "shape", required=True),
+    "squeeze": _over_axes("squeeze", _as_reshape(ops.squeeze), "axes", required=False),
+    "unsqueeze": _over_axes("unsqueeze", _as_reshape(ops.unsqueeze), "axes", required=True),
+    "flip": _over_axes("flip", steps.flip, "axes", required=True),
     "slice": _slice,
     "rearrange": _rearrange,
     "cast": _cast,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 from converter.errors import ConfigError, MatchError, WeightportError
+from converter.frameworks import LAYOUTS
 from converter.mapping.config import Config
 from converter.mapping.matching.matcher import Match, match_target
 from converter.mapping.plan import Plan
@@ -18,7 +19,8 @@ def plan_for_target(model: Model, target: Target, config: Config) -> Plan:
     """There is nothing to match if the config names every layer, and already gives the target's keys."""
     if config.layers:
         with suppress(WeightportError):
-            plan = make_plan(model, config._replace(layout=config.layout or target.layout))
+            name = config.layout or target.layout
+            plan = make_plan(model, config._replace(layout=name), LAYOUTS.get(name or ""))
             named = {
                 name
                 for setting in config.layers
@@ -31,7 +33,7 @@ def plan_for_target(model: Model, target: Target, config: Config) -> Plan:
 
 def plan_for_match(model: Model, target: Target, match: Match) -> Plan:
     try:
-        plan = make_plan(model, match.config)
+        plan = make_plan(model, match.config, LAYOUTS.get(match.config.layout or ""))
     except ConfigError as error:
         causes = (problem.partition("]: ")[2] or problem for problem in error.problems)
         raise MatchError(*(f"{model.label} and {target.label}: {cause}" for cause in causes)) from error

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from converter.layers import Layer
-from converter.tensor import Entry, ops
+from converter.tensor import Entry, steps
 
 
 def pack_projections(entries: dict[str, Entry], parts: Iterable[Layer]) -> None:
@@ -21,5 +21,5 @@ def pack_projections(entries: dict[str, Entry], parts: Iterable[Layer]) -> None:
             rows = [entry.tensor.shape[0] for entry in found]
             # With keys or values of another width, the module keeps its three matrices apart.
             if len(forms) == 1 and sum(rows) == 3 * rows[0]:
-                packed = ops.concat([entries.pop(key).tensor for key in keys if key in entries], 0)
-                entries[f"{prefix}in_proj_{role}"] = found[0].merged(packed, "join q, k and v", *found[1:])
+                packed = steps.concat([entries.pop(key) for key in keys if key in entries], 0)
+                entries[f"{prefix}in_proj_{role}"] = packed.labelled("join q, k and v", found[0])

@@ -6,7 +6,11 @@ from converter.layers import Layer, Network
 from converter.layers.entries import filled
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS
-from converter.tensor import DTYPES, Array, ops
+from converter.tensor import DTYPES, Entry, steps
+
+# Beside the square of this, an epsilon of 1e-3 is lost in float32's rounding. It is the largest power
+# of two whose square float16 holds.
+_LARGE_DEVIATION = 128
 
 
 def norms_after(network: Network) -> dict[Found, Found]:
@@ -27,15 +31,20 @@ def can_absorb_norm(use: Found) -> bool:
     return use.layer.kind in (*CONVS, "linear") and not use.layer.attributes.get("activation")
 
 
-def restore(layer: Layer, name: str, epsilon: float, takes_bias: bool) -> Layer:
-    """A batch norm that changes nothing, or only adds the layer's bias in the layer's stead."""
-    weight, shape = layer.tensors["weight"], [layer.output_channels]
+def restore(layer: Layer, name: str, epsilon: float | None, takes_bias: bool) -> Layer:
+    """A batch norm that changes nothing, or only adds the layer's bias in the layer's stead.
+
+    With no `epsilon`, it does so whichever one the user's model has.
+    """
+    dtype, shape = layer.tensors["weight"].tensor.dtype, [layer.output_channels]
+    dtype = dtype if dtype.bits >= 16 else DTYPES["float32"]
     bias = layer.tensors.pop("bias", None) if takes_bias else None
+    scale, variance = (_LARGE_DEVIATION, _LARGE_DEVIATION**2) if epsilon is None else (1, 1 - epsilon)
     tensors = {
-        "weight": filled(weight, 1, shape),
-        "bias": bias or filled(weight, 0, shape),
-        "mean": filled(weight, 0, shape),
-        "variance": filled(weight, 1 - epsilon, shape),
+        "weight": steps.fill(scale, shape, dtype),
+        "bias": bias or steps.fill(0, shape, dtype),
+        "mean": steps.fill(0, shape, dtype),
+        "variance": steps.fill(variance, shape, dtype),
     }
     norm = Layer("batch_norm", layer.op_type, tensors, {"epsilon": epsilon, "restored": True})
     norm.name, norm.nodes = name, layer.nodes
@@ -44,8 +53,7 @@ def restore(layer: Layer, name: str, epsilon: float, takes_bias: bool) -> Layer:
 
 def move_bias_into(layer: Layer, norm: Layer) -> None:
     bias, mean = layer.tensors.pop("bias"), norm.tensors["mean"]
-    shifted = ops.calculate(lambda old, added: old - added, mean.tensor, bias.tensor)
-    norm.tensors["mean"] = mean.merged(shifted, "subtract the layer's bias", bias)
+    norm.tensors["mean"] = steps.subtract(mean, bias).labelled("subtract the layer's bias", mean)
 
 
 def set_epsilon(norm: Layer, epsilon: float) -> None:
@@ -54,48 +62,38 @@ def set_epsilon(norm: Layer, epsilon: float) -> None:
     if own == epsilon:
         return
     norm.attributes["epsilon"] = epsilon
-    change, variance, step = own - epsilon, tensors["variance"], f"compensate for epsilon {epsilon:g}"
-    if "weight" not in tensors:
-        if variance.tensor.dtype.bits <= 32:
-            # This step also keeps a later change of type away from the tensor.
-            variance = variance.then(ops.cast(variance.tensor, DTYPES["float32"]), "cast to float32")
-        tensors["variance"] = variance.then(ops.calculate(lambda old: old + change, variance.tensor), step)
+    change, variance, label = own - epsilon, tensors["variance"], f"compensate for epsilon {epsilon:g}"
+    if "weight" not in tensors and variance.tensor.dtype.bits <= 32:
+        variance = steps.cast(variance, DTYPES["float32"], fixes_type=True)
+    if "weight" not in tensors or change > 0:
+        tensors["variance"] = steps.worded(steps.add(variance, change), label, variance)
         return
-
-    def adjusted(old: Array) -> Array:
-        new: Array = old + change * (old + own >= epsilon)
-        return new
-
-    def rescaled(gamma: Array, old: Array) -> Array:
-        new: Array = gamma * ((adjusted(old) + epsilon) / (old + own)) ** 0.5
-        return new
-
-    tensors["variance"] = variance.then(ops.calculate(adjusted, variance.tensor), step)
-    if change < 0:
-        weight = tensors["weight"]
-        tensors["weight"] = weight.then(ops.calculate(rescaled, weight.tensor, variance.tensor), step)
+    spread = steps.add(variance, own)
+    sign = steps.function(steps.subtract(spread, epsilon), "sign")
+    has_room = steps.minimum(steps.add(sign, 1), 1)
+    adjusted = steps.add(variance, steps.scale(has_room, change))
+    factor = steps.function(steps.divide(steps.add(adjusted, epsilon), spread), "sqrt")
+    tensors["variance"] = steps.worded(adjusted, label, variance)
+    tensors["weight"] = steps.worded(steps.scale(tensors["weight"], factor), label, tensors["weight"])
 
 
 def fold(layer: Layer, norm: Layer) -> None:
-    epsilon, weight = norm.attributes["epsilon"], layer.tensors["weight"]
+    weight = layer.tensors["weight"]
     gamma, beta, mean, variance = (norm.tensors[role] for role in ("weight", "bias", "mean", "variance"))
     # Seen as [groups, inputs, outputs, rest], every kind of weight has its outputs in the same place.
     shape = weight.tensor.shape
     groups, inputs = (layer.attributes["group"], shape[0]) if layer.kind == "conv_transpose" else (1, 1)
     per_group = layer.output_channels // groups
-    grouped = ops.reshape(weight.tensor, [groups, inputs // groups, per_group, -1])
-
-    def scaled(data: Array, scale: Array, spread: Array) -> Array:
-        product: Array = data * (scale / (spread + epsilon) ** 0.5).reshape(groups, 1, per_group, 1)
-        return product
-
-    def shifted(bias: Array, scale: Array, shift: Array, centre: Array, spread: Array) -> Array:
-        total: Array = (bias - centre) * scale / (spread + epsilon) ** 0.5 + shift
-        return total
-
-    step = f"fold in {norm.name!r}"
+    grouped = steps.reshape(weight, [groups, inputs // groups, per_group, -1])
+    deviation = steps.function(steps.add(variance, norm.attributes["epsilon"]), "sqrt").labelled("", variance)
+    factor = steps.reshape(steps.divide(gamma, deviation), [groups, 1, per_group, 1]).labelled("", gamma)
+    label = f"fold in {norm.name!r}"
+    layer.tensors["weight"] = steps.reshape(steps.scale(grouped, factor), shape).labelled(label, weight)
     bias = layer.tensors.get("bias") or filled(weight, 0, mean.tensor.shape)
-    folded = ops.calculate(scaled, grouped, gamma.tensor, variance.tensor, shape=grouped.shape)
-    layer.tensors["weight"] = weight.merged(ops.reshape(folded, shape), step, gamma, variance)
-    folded = ops.calculate(shifted, bias.tensor, gamma.tensor, beta.tensor, mean.tensor, variance.tensor)
-    layer.tensors["bias"] = bias.merged(folded, step, gamma, beta, mean, variance)
+    shifted = steps.add(steps.divide(steps.scale(steps.subtract(bias, mean), gamma), deviation), beta)
+    sources = _sources(bias, gamma, beta, mean, variance)
+    layer.tensors["bias"] = shifted.labelled(label, bias)._replace(sources=sources)
+
+
+def _sources(*entries: Entry) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(source for entry in entries for source in entry.sources))

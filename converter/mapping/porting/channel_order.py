@@ -11,7 +11,7 @@ from converter.layers.entries import transposed
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.mapping.config.model import CHANNELS_FIRST
-from converter.tensor import Entry, ops
+from converter.tensor import Entry, steps
 
 
 def order_channels(use: Found, flatten: Sequence[int] | str | None, channels_last: bool) -> None:
@@ -101,7 +101,8 @@ def _complete(segments: Sequence[Segment], features: int) -> list[tuple[int, int
 
 def reordered(entry: Entry, axis: int, sizes: Sequence[tuple[int, int]]) -> Entry:
     parts = []
-    for part, size in zip(ops.split(entry.tensor, axis, [prod(size) for size in sizes]), sizes):
-        spread = ops.reshape(part, [prod(part.shape[:axis]), *size, -1])
-        parts.append(ops.reshape(ops.transpose(spread, [0, 2, 1, 3]), part.shape))
-    return entry.then(ops.concat(parts, axis), "reorder the flattened map's channels")
+    for part, size in zip(steps.split(entry, axis, [prod(size) for size in sizes]), sizes):
+        shape = part.tensor.shape
+        spread = steps.reshape(part, [prod(shape[:axis]), *size, -1])
+        parts.append(steps.reshape(steps.transpose(spread, [0, 2, 1, 3]), shape))
+    return steps.worded(steps.concat(parts, axis), "reorder the flattened map's channels", entry)

@@ -51,8 +51,7 @@ def _settings(layer: Layer, use: Found | None, layout: Layout) -> Iterator[str]:
     stated = layer.attributes
     if layer.kind in NORMS and stated["epsilon"] != layout.epsilons[layer.kind]:
         yield f"{layer.kind} epsilon {stated['epsilon']:g} (default {layout.epsilons[layer.kind]:g})"
-    if layer.kind == "group_norm" and layout.name == "mlx":
-        yield "pytorch_compatible=True"
+    yield from layout.unusual_settings(layer)
     if layer.kind in CONVS:
         yield from _padding(layer, layout)
     if layer.kind in RECURRENT:
@@ -61,8 +60,6 @@ def _settings(layer: Layer, use: Found | None, layout: Layout) -> Iterator[str]:
         yield "move the channels last before flattening the input, or set `flatten: channels_first`"
     if use and use.input.has_mixed_axes and layer.kind in ("linear", *RECURRENT) and layout.channels_last:
         yield "move the input's channels to where ONNX has them, and flatten in the same order"
-    if layer.kind == "prelu" and layout.name.startswith("flax") and layer.tensors["weight"].tensor.size > 1:
-        yield "a PReLU with a slope for each channel"
     if use and layout.channels_last and reshape_to_map(use):
         yield "reshape the input with its channels first, and only then move them last"
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from converter.errors import ConfigError, ConversionError
-from converter.frameworks import LAYOUTS
 from converter.graph.values import TRANSPARENT
 from converter.layers import Layer, find_layers
 from converter.layers.kinds import Found
 from converter.layers.names import BY_ATTENTION
 from converter.mapping.config import Config, LayerSetting
+from converter.mapping.layout import Layout
 from converter.mapping.plan import Plan
 from converter.mapping.porting import affine, batch_norms
 from converter.mapping.porting.attention import pack_projections
@@ -20,19 +20,18 @@ from converter.mapping.porting.notes import notes_for
 from converter.mapping.porting.selectors import Selectors
 from converter.mapping.porting.unflattening import unflattenings
 from converter.reader import Model
-from converter.tensor import Entry
+from converter.tensor import Entry, steps
 
 
-def port(model: Model, config: Config, problems: list[str]) -> Plan:
+def port(model: Model, config: Config, layout: Layout, problems: list[str]) -> Plan:
     """Faults of the config are added to `problems`. A layer that the framework cannot have raises."""
-    return _Port(model, config, problems).plan()
+    return _Port(model, config, layout, problems).plan()
 
 
 class _Port:
-    def __init__(self, model: Model, config: Config, problems: list[str]) -> None:
+    def __init__(self, model: Model, config: Config, layout: Layout, problems: list[str]) -> None:
         self._model, self._config = model, config
-        self._layout = LAYOUTS[config.layout or ""]
-        self._is_pytorch = config.layout == "pytorch"
+        self._layout = layout
         self._network = find_layers(model)
         self._network.keep(setting.selector for setting in config.layers)
         self._selectors = Selectors(self._network)
@@ -51,7 +50,7 @@ class _Port:
         # Shared weights cannot take on the statistics or the bias of one of their uses.
         self._shared = {one for use in self._network.uses if use.repeats for one in (use, use.repeats)}
         self._unflattenings = unflattenings(self._network) if self._layout.channels_last else {}
-        self._plan = Plan({}, config.layout)
+        self._plan = Plan({}, layout.name)
         self._owners: dict[str, str] = {}
 
     def plan(self) -> Plan:
@@ -84,7 +83,7 @@ class _Port:
                     if norm := self._norm_to_fold(use, setting):
                         folded.add(norm)
                     self._add_layer(use, setting, norm)
-        if self._is_pytorch:
+        if self._layout.is_exporters_own:
             unnamed = (use.layer for use in uses if use not in self._settings and not use.repeats)
             pack_projections(plan.entries, (layer for layer in unnamed if layer.named_by == BY_ATTENTION))
 
@@ -130,7 +129,12 @@ class _Port:
 
     def _add_layer(self, use: Found, setting: LayerSetting, norm_to_fold: Found | None) -> None:
         """Writes the layer as the target has it, and then the batch norm that was restored for it."""
-        if self._is_pytorch and use.is_custom_module and setting is self._blank and not norm_to_fold:
+        if (
+            self._layout.is_exporters_own
+            and use.is_custom_module
+            and setting is self._blank
+            and not norm_to_fold
+        ):
             self._emit_as_stored(use)
             return
         layer = use.layer
@@ -215,7 +219,7 @@ def _rename(layer: Layer, setting: LayerSetting) -> None:
 
 
 def _is_same(written: Entry, loose: Entry) -> bool:
-    return (written.sources, written.steps) == (loose.sources, loose.steps)
+    return steps.as_data(written) == steps.as_data(loose)
 
 
 def _check_expectations(layer: Layer, setting: LayerSetting) -> None:

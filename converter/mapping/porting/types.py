@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from converter.frameworks import LAYOUTS
+from converter.mapping.layout import Layout
 from converter.mapping.plan import Plan
-from converter.tensor import DTYPES, ops
+from converter.tensor import DTYPES, steps
 from converter.text import counted
 
 
-def fit_types(plan: Plan, layout_name: str) -> None:
-    layout = LAYOUTS[layout_name]
+def fit_types(plan: Plan, layout: Layout) -> None:
     changed: dict[str, int] = {}
     for name, entry in plan.entries.items():
         dtype = entry.tensor.dtype
         if dtype.is_float and not layout.loads(dtype):
-            plan.entries[name] = entry.then(ops.cast(entry.tensor, DTYPES["float32"]), "store as float32")
+            plan.entries[name] = steps.cast(entry, DTYPES["float32"]).labelled("store as float32", entry)
             if dtype.widened:
                 plan.original_dtypes[name] = dtype.name
             changed[dtype.name] = changed.get(dtype.name, 0) + 1
