@@ -8,7 +8,7 @@
 - `feature_maps` follows the channel axis.
 """
 
-from converter.graph.building import build_flow
-from converter.graph.values import ABSENT, MALFORMED, Flow, Op, Value
+from converter.graph.building import build_graph
+from converter.graph.values import ABSENT, MALFORMED, Body, FloatGraph, Op, Value
 
-__all__ = ["ABSENT", "MALFORMED", "Flow", "Op", "Value", "build_flow"]
+__all__ = ["ABSENT", "MALFORMED", "Body", "FloatGraph", "Op", "Value", "build_graph"]

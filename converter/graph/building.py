@@ -1,4 +1,4 @@
-"""Lays a model's graph, subgraphs and function calls out as one flow."""
+"""Lays a model's graph, subgraphs and function calls out as one float graph."""
 
 from __future__ import annotations
 
@@ -11,19 +11,22 @@ from converter.graph.constants import fold
 from converter.graph.feature_maps import track_feature_map
 from converter.graph.quantised_ops import lower_quantised
 from converter.graph.shapes import infer_shape
-from converter.graph.values import ABSENT, Flow, Op, Value
+from converter.graph.values import ABSENT, Body, FloatGraph, Op, Value
 from converter.reader import Function, Graph, Model, Node, ValueInfo
 from converter.reader.catalog import as_tensor
 from converter.reader.graph import AttributeReference
-from converter.tensor import Entry, Shape, Tensor
+from converter.tensor import Shape, Tensor, steps
 
 _DEEPEST_CALL = 64
 _MOST_INLINED_OPS = 2_000_000
+# How many of a body's inputs and results precede the variables: a Loop has a count and a condition.
+_LOOP_PREFIXES = {"Loop": (2, 1), "Scan": (0, 0)}
 
 
 class _Place(NamedTuple):
-    """Where a node runs: the values it can see, and the function calls that led there."""
+    """Where a node runs: the body that it joins, the values it can see, and the calls that led there."""
 
+    ops: list[Op]
     values: ChainMap[str, Value]
     caller_attributes: Mapping[str, Any]
     prefix: str = ""
@@ -31,23 +34,25 @@ class _Place(NamedTuple):
     top_level: bool = True
 
 
-def build_flow(model: Model, input_shapes: Mapping[str, Shape] | None = None) -> Flow:
+def build_graph(model: Model, input_shapes: Mapping[str, Shape] | None = None) -> FloatGraph:
+    """`input_shapes` settle the sizes that the file leaves open."""
     builder = _Builder(model)
-    builder.add_graph(model.graph, _Place(ChainMap(), {}), {})
-    flow = builder.flow
-    for value in flow.inputs:
+    graph = builder.graph
+    graph.main = builder.add_graph(model.graph, _Place([], ChainMap(), {}), {})
+    graph.ops = list(graph.main.all_ops())
+    for value in graph.inputs:
         value.shape = (input_shapes or {}).get(value.name, value.shape)
-    lower_quantised(flow)
-    for index, op in enumerate(flow.ops):
+    lower_quantised(graph)
+    for index, op in enumerate(graph.ops):
         op.index = index
         infer_shape(op)
         track_feature_map(op)
-    return flow
+    return graph
 
 
 class _Builder:
     def __init__(self, model: Model) -> None:
-        self.flow = Flow()
+        self.graph = FloatGraph(model.label, model.opsets)
         self._model = model
         self._opset = model.opsets.get("", model.opsets.get("ai.onnx", 1))
         self._functions = {
@@ -56,16 +61,17 @@ class _Builder:
         self._inlined = 0
         self._has_blocked_weights = False
 
-    def add_graph(self, graph: Graph, place: _Place, fixed: Mapping[str, Value]) -> list[Value]:
-        """Returns the graph's outputs. `fixed` holds those of its inputs that are constant."""
+    def add_graph(self, graph: Graph, place: _Place, fixed: Mapping[str, Value]) -> Body:
+        """`fixed` holds those of the graph's inputs that are constant."""
         values = place.values
         for name, tensor in graph.initializers.items():
             values[name] = self._stored(name, tensor)
+        inputs = []
         for declared in graph.inputs:
             value = values[declared.name] = Value(declared.name)
+            value.declared = declared
             _declare(value, declared, symbolic=True)
-            if place.top_level:
-                self.flow.inputs.append(value)
+            inputs.append(value)
         values.update(fixed)
         for node in graph.topological_order():
             self._add_node(node, graph, place)
@@ -75,11 +81,12 @@ class _Builder:
         outputs = [values.get(declared.name, ABSENT) for declared in graph.outputs]
         for value in filter(None, outputs):
             value.is_output = True
-        return outputs
+        return Body(inputs, place.ops, outputs)
 
     def _stored(self, name: str, tensor: Tensor) -> Value:
-        stored = self._model.tensors.get(tensor.name) is tensor
-        return Value(name, Entry(tensor, (tensor.name,) if stored else ()))
+        if self._model.tensors.get(tensor.name) is tensor:
+            return Value(name, steps.stored(tensor))
+        return Value(name, steps.values(tensor))
 
     def _add_node(self, node: Node, graph: Graph, place: _Place) -> None:
         values = place.values
@@ -98,26 +105,33 @@ class _Builder:
         op = Op(node, attributes, self._opset, place.top_level)
         op.name = place.prefix + node.name
         op.inputs = inputs
-        op.outputs = [Value(name) for name in node.outputs or [""]]
-        for subgraph in node.subgraphs:
-            inner = place._replace(values=values.new_child(), top_level=False)
-            carried = _carried_constants(node, subgraph, inputs)
-            inputs += self.add_graph(subgraph, inner, carried)
-            # The loop itself only passes these on, so it does not count as their reader.
-            passed_on = [value.constant for value in carried.values()]
-            inputs[:] = [ABSENT if value.constant in passed_on else value for value in inputs]
+        results = op.outputs = [Value(name) for name in node.outputs or [""]]
+        if node.subgraphs:
+            self._add_bodies(op, place)
         if op.type == "com.microsoft.nchwc.Conv" and not self._has_blocked_weights:
             self._has_blocked_weights = True
-            self.flow.problems.append(
+            self.graph.problems.append(
                 f"node {op.name!r}: onnxruntime reordered the conv weights for one kind of CPU (NCHWc); "
                 "use the original model, or optimise it no further than ORT_ENABLE_EXTENDED"
             )
-        if not fold(op, self.flow):
-            op.connect(inputs)
-            self.flow.ops.append(op)
+        if not fold(op, self.graph):
+            op.connect(op.inputs)
+            place.ops.append(op)
             for value in op.outputs:
                 value.producer = op
-        values.update((value.name, value) for value in op.outputs if value.name)
+        values.update((value.name, value) for value in results if value.name)
+
+    def _add_bodies(self, op: Op, place: _Place) -> None:
+        subgraphs = {name: value for name, value in op.attributes.items() if isinstance(value, Graph)}
+        op.attributes = {name: value for name, value in op.attributes.items() if name not in subgraphs}
+        bodies = op.bodies = {}
+        for name, subgraph in subgraphs.items():
+            carried = _carried_constants(op, subgraph)
+            fixed = {subgraph.all_inputs[at].name: op.inputs[at] for at in carried}
+            inner = place._replace(ops=[], values=place.values.new_child(), top_level=False)
+            bodies[name] = self.add_graph(subgraph, inner, fixed)
+            if len(carried) < len(op.outputs) and len(bodies[name].inputs) == len(op.inputs):
+                _stop_carrying(op, bodies[name], carried)
 
     def _call(
         self,
@@ -134,31 +148,38 @@ class _Builder:
                 f"{self._model.label}: function {function.name!r} is in a cycle or past {limits}"
             )
         values = ChainMap(dict(zip(function.inputs, inputs)))
-        inner = _Place(
-            values, {**function.defaults, **attributes}, f"{place.prefix}{node.name}/", place.calls + 1, False
-        )
+        prefix = f"{place.prefix}{node.name}/"
+        inner = _Place(place.ops, values, {**function.defaults, **attributes}, prefix, place.calls + 1, False)
         self.add_graph(function.body, inner, {})
         return [values.get(name, ABSENT) for name in function.outputs]
 
 
-def _carried_constants(node: Node, body: Graph, inputs: list[Value]) -> dict[str, Value]:
-    """The loop variables that start as a constant, and that the body hands on unchanged."""
-    scanned = node.attributes.get("num_scan_inputs", 0)
-    if node.op_type not in ("Loop", "Scan") or not isinstance(scanned, int):
-        return {}
-    # A Loop's variables follow its count and its condition, and it returns the condition first.
-    first_input, first_output = (2, 1) if node.op_type == "Loop" else (0, 0)
-    end = len(body.all_inputs) - scanned
-    carried = {}
-    for declared, start, result in zip(
-        body.all_inputs[first_input:end], inputs[first_input:], body.outputs[first_output:]
-    ):
+def _carried_constants(op: Op, body: Graph) -> list[int]:
+    """The positions of the loop variables that start as a constant, and that the body hands on unchanged."""
+    scanned = op.attributes.get("num_scan_inputs", 0)
+    if op.type not in _LOOP_PREFIXES or not isinstance(scanned, int):
+        return []
+    first_input, first_result = _LOOP_PREFIXES[op.type]
+    positions = range(first_input, min(len(body.all_inputs) - scanned, len(op.inputs)))
+    carried = []
+    for at, result in zip(positions, body.outputs[first_result:]):
         name = result.name
         while (maker := body.producer(name)) and maker.op_type == "Identity" and maker.inputs:
             name = maker.inputs[0]
-        if start.constant and name == declared.name:
-            carried[name] = start
+        if op.inputs[at].constant and name == body.all_inputs[at].name:
+            carried.append(at)
     return carried
+
+
+def _stop_carrying(op: Op, body: Body, positions: list[int]) -> None:
+    """The body reads these constants directly, so the loop need not pass them round."""
+    first_input, first_result = _LOOP_PREFIXES[op.type]
+    op.outputs = list(op.outputs)
+    for at in reversed(positions):
+        if at - first_input < len(op.outputs):
+            start, end = op.inputs.pop(at), op.outputs.pop(at - first_input)
+            end.constant, end.shape, end.alias = start.constant, start.shape, start.alias
+            del body.inputs[at], body.outputs[at - first_input + first_result]
 
 
 def _resolved(attributes: Mapping[str, Any], caller: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,57 +1,85 @@
-"""Sees through the operations that only rework constants. The results stay lazy."""
+"""Operations on constants, as typed steps. The results stay lazy."""
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from math import prod
 
 from converter.graph import quantisation
-from converter.graph.values import MALFORMED, PARAMETER_PATH, Flow, Op, Value
+from converter.graph.values import ABSENT, MALFORMED, PARAMETER_PATH, FloatGraph, Op, Value
 from converter.reader.tensors import ONNX_DTYPES
-from converter.tensor import Tensor, ops
-from converter.tensor.rescaled import transpose
+from converter.tensor import Entry, ops, quantised, steps
 
 # A constant is recomputed on each read, so the work behind one is bounded.
 _MOST_COST = 200
-_ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Div": operator.truediv}
+_ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Min", "Max", "Sum")
+_REDUCTIONS = ("ReduceL1", "ReduceL2", "ReduceSum", "ReduceMean", "ReduceSumSquare")
 # Their further inputs are settings, not weights.
-_ONE_WEIGHT = ("Reshape", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Expand", "CastLike")
+_ONE_WEIGHT = (
+    *("Reshape", "Squeeze", "Unsqueeze", "Slice", "Split", "Gather", "Expand", "Tile", "CastLike"),
+    *_REDUCTIONS,
+)
 _REARRANGING = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split")
 
 
-def fold(op: Op, flow: Flow) -> bool:
+def folded(op: Op, operands: Sequence[Entry | None]) -> list[Entry] | None:
+    """The operation's results if its inputs were these constants; None if it is not understood."""
+    inputs = [Value("", entry) if entry else ABSENT for entry in operands]
+    try:
+        return _results(op.like(op.type, inputs, op.attributes, op.outputs))
+    except MALFORMED:
+        return None
+
+
+def fold(op: Op, graph: FloatGraph) -> bool:
     """Make the outputs constant, if the inputs are and the operation is understood."""
-    rule = _RULES.get(op.type)
-    if rule is None or not op.input(0) or any(value and not value.constant for value in op.inputs):
+    if op.type not in _RULES or not op.input(0) or any(value and not value.constant for value in op.inputs):
         return False
     weights = [value for value in op.inputs[: 1 if op.type in _ONE_WEIGHT else None] if value]
-    cost = 1 + sum(value.cost for value in weights)
-    main = max(weights, key=lambda value: value.weight.tensor.size) if op.type in _ARITHMETIC else weights[0]
+    cost, main = 1 + sum(value.cost for value in weights), _main(op)
+    # A lookup of several rows is an embedding.
+    if cost > _MOST_COST or (op.type == "Gather" and op.input(1).shape != ()):
+        return False
     try:
-        results = rule(op, main.weight.tensor) if cost <= _MOST_COST else []
+        entries = _results(op)
     except MALFORMED as error:
         if op.type == "DequantizeLinear":
-            quantisation.refuse(flow, op, main, error)
+            quantisation.refuse(graph, op, main, error)
         return False
-    tensors = [results] if isinstance(results, Tensor) else results
-    if len(tensors) != len(op.outputs):
+    if op.type != "Concat" and entries[0].tensor.size > main.weight.tensor.size:
         return False
-    for value, tensor in zip(op.outputs, tensors):
-        step = "dequantize" if op.type == "DequantizeLinear" else f"ONNX {op.type}"
-        if op.type in ("Slice", "Split", "Gather"):
-            step += f" {value.name!r}"  # Different parts of one tensor must not look alike.
-        others = [other.weight for other in weights if other is not main]
-        value.constant = main.weight if op.type == "Identity" else main.weight.merged(tensor, step, *others)
-        value.shape, value.cost = tensor.shape, cost
+    for value, entry in zip(op.outputs, entries):
+        value.constant, value.shape, value.cost = entry, entry.tensor.shape, cost
         if _restores_name(op, value):
             value.alias, value.is_renamed = value.name, True
         else:
             value.alias, value.is_renamed = main.alias, main.is_renamed
         value.stored = main.stored if op.type in _REARRANGING else None
     if op.type == "DequantizeLinear":
-        quantisation.record(flow, main, op.output.weight, quantisation.scheme_of(op))
+        quantisation.record(graph, main, op.output.weight, quantisation.scheme_of(op))
     return True
+
+
+def _results(op: Op) -> list[Entry]:
+    main = _main(op).weight
+    results = _RULES[op.type](op, main)
+    entries = [results] if isinstance(results, Entry) else results
+    if len(entries) != len(op.outputs):
+        raise ValueError("it has another number of outputs")
+    if op.type == "DequantizeLinear":
+        return entries
+    is_part = op.type in ("Slice", "Split", "Gather")
+    return [
+        entry.labelled(f"ONNX {op.type} {value.name!r}" if is_part else f"ONNX {op.type}", main)
+        for entry, value in zip(entries, op.outputs)
+    ]
+
+
+def _main(op: Op) -> Value:
+    """The input whose history the result continues."""
+    if op.type not in _ARITHMETIC:
+        return op.input(0)
+    return max(filter(None, op.inputs), key=lambda value: value.weight.tensor.size)
 
 
 def _restores_name(op: Op, output: Value) -> bool:
@@ -64,8 +92,8 @@ def _restores_name(op: Op, output: Value) -> bool:
 def slices(op: Op) -> list[tuple[int, slice]]:
     """A Slice operation's ranges, by axis."""
     starts, ends = op.setting("starts", 1) or (), op.setting("ends", 2) or ()
-    axes, steps = op.setting("axes", 3) or range(len(starts)), op.setting("steps", 4) or [1] * len(starts)
-    return [(axis, slice(*bounds)) for axis, *bounds in zip(axes, starts, ends, steps)]
+    axes, strides = op.setting("axes", 3) or range(len(starts)), op.setting("steps", 4) or [1] * len(starts)
+    return [(axis, slice(*bounds)) for axis, *bounds in zip(axes, starts, ends, strides)]
 
 
 def split_sizes(op: Op, length: int) -> Sequence[int]:
@@ -73,88 +101,147 @@ def split_sizes(op: Op, length: int) -> Sequence[int]:
     return op.setting("split", 1) or [min(size, length - size * part) for part in range(len(op.outputs))]
 
 
-def _reshape(op: Op, tensor: Tensor) -> Tensor:
-    copies = not op.attributes.get("allowzero")
+def _reshape(op: Op, entry: Entry) -> Entry:
+    copies, before = not op.attributes.get("allowzero"), entry.tensor.shape
     shape = op.setting("shape", 1) or ()
-    return ops.reshape(
-        tensor, [tensor.shape[axis] if n == 0 and copies else n for axis, n in enumerate(shape)]
-    )
+    return steps.reshape(entry, [before[axis] if n == 0 and copies else n for axis, n in enumerate(shape)])
 
 
-def _flatten(op: Op, tensor: Tensor) -> Tensor:
-    return ops.reshape(tensor, [prod(tensor.shape[: op.attributes.get("axis", 1)]), -1])
+def _flatten(op: Op, entry: Entry) -> Entry:
+    return steps.reshape(entry, [prod(entry.tensor.shape[: op.attributes.get("axis", 1)]), -1])
 
 
-def _slice(op: Op, tensor: Tensor) -> Tensor:
+def _squeeze(op: Op, entry: Entry) -> Entry:
+    return steps.reshape(entry, ops.squeeze(entry.tensor, op.setting("axes", 1)).shape)
+
+
+def _unsqueeze(op: Op, entry: Entry) -> Entry:
+    return steps.reshape(entry, ops.unsqueeze(entry.tensor, op.setting("axes", 1) or ()).shape)
+
+
+def _slice(op: Op, entry: Entry) -> Entry:
     for axis, part in slices(op):
-        tensor = ops.take(tensor, axis, part)
-    return tensor
+        entry = steps.slice_axis(entry, axis, part)
+    return entry
 
 
-def _split(op: Op, tensor: Tensor) -> list[Tensor]:
+def _split(op: Op, entry: Entry) -> list[Entry]:
     axis = op.attributes.get("axis", 0)
-    return ops.split(tensor, axis, split_sizes(op, tensor.shape[axis]))
+    return steps.split(entry, axis, split_sizes(op, entry.tensor.shape[axis]))
 
 
-def _gather(op: Op, tensor: Tensor) -> Tensor:
-    if op.input(1).shape != ():
-        raise ValueError("a lookup of several rows is an embedding")
-    axis = op.attributes.get("axis", 0)
-    index = op.input(1).numbers()[0] % tensor.shape[axis]
-    return ops.squeeze(ops.take(tensor, axis, slice(index, index + 1)), [axis])
+def _gather(op: Op, entry: Entry) -> Entry:
+    shape, indices = entry.tensor.shape, op.input(1).weight.tensor
+    axis = range(len(shape))[op.attributes.get("axis", 0)]
+    if indices.size == 1:
+        index = range(shape[axis])[op.input(1).numbers()[0]]
+        picked = steps.slice_axis(entry, axis, slice(index, index + 1))
+    else:
+        picked = steps.take(entry, axis, indices.numpy().ravel().tolist())
+    return steps.reshape(picked, [*shape[:axis], *indices.shape, *shape[axis + 1 :]])
 
 
-def _expand(op: Op, tensor: Tensor) -> Tensor:
-    wanted = op.input(1).numbers()
-    rank = max(len(wanted), tensor.ndim)
-    padded = ((1,) * (rank - len(shape)) + shape for shape in (tensor.shape, wanted))
-    return ops.reshape(tensor, [max(pair) for pair in zip(*padded)])
+def _expand(op: Op, entry: Entry) -> Entry:
+    return steps.broadcast(entry, ops.broadcast_shape(entry.tensor.shape, op.input(1).numbers()))
 
 
-def _cast(op: Op, tensor: Tensor) -> Tensor:
+def _tile(op: Op, entry: Entry) -> Entry:
+    pairs = list(zip(op.input(1).numbers(), entry.tensor.shape, strict=True))
+    spaced = steps.reshape(entry, [n for _, length in pairs for n in (1, length)])
+    return steps.reshape(steps.broadcast(spaced, [n for pair in pairs for n in pair]), list(map(prod, pairs)))
+
+
+def _cast(op: Op, entry: Entry) -> Entry:
     to = op.input(1).weight.tensor.dtype if op.type == "CastLike" else ONNX_DTYPES[op.attributes["to"]]
-    if not (to.is_float and to.bits >= 16) and not (tensor.dtype.is_integer and to.is_integer):
+    if not (to.is_float and to.bits >= 16) and not (entry.tensor.dtype.is_integer and to.is_integer):
         raise ValueError("the cast truncates or saturates")
-    return ops.cast(tensor, to)
+    return steps.cast(entry, to)
 
 
-def _arithmetic(op: Op, largest: Tensor) -> Tensor:
-    left, right = _operands(op)
-    small = right if largest is left else left
-    fits = small.ndim <= largest.ndim and all(
-        a in (1, b) for a, b in zip(small.shape[::-1], largest.shape[::-1])
+def _commutative(step: Callable[[Entry, Entry], Entry]) -> Callable[[Op, Entry], Entry]:
+    def apply(op: Op, entry: Entry) -> Entry:
+        others = list(op.inputs)
+        others.remove(_main(op))
+        for other in others:
+            entry = step(entry, other.weight)
+        return entry
+
+    return apply
+
+
+def _subtract(op: Op, entry: Entry) -> Entry:
+    left, right = (value.weight for value in op.inputs)
+    return steps.subtract(left, right) if entry is left else steps.add(steps.scale(right, -1), left)
+
+
+def _divide(op: Op, entry: Entry) -> Entry:
+    left, right = (value.weight for value in op.inputs)
+    return (
+        steps.divide(left, right) if entry is left else steps.scale(steps.function(right, "reciprocal"), left)
     )
-    if not largest.dtype.is_float or not fits:
-        raise ValueError("the result is no weight")
-    apply = _ARITHMETIC[op.type]
-    return ops.calculate(apply if largest is left else lambda big, other: apply(other, big), largest, small)
 
 
-def _operands(op: Op) -> list[Tensor]:
-    return [value.weight.tensor for value in op.inputs]
+def _clip(op: Op, entry: Entry) -> Entry:
+    for position, name, step in ((1, "min", steps.maximum), (2, "max", steps.minimum)):
+        if (bound := op.input(position).constant or op.attributes.get(name)) is not None:
+            entry = step(entry, bound)
+    return entry
 
 
-def _quantisation(convert: Callable[[Tensor, quantisation.Scheme], Tensor]) -> Callable[[Op, Tensor], Tensor]:
-    return lambda op, tensor: convert(tensor, quantisation.scheme_of(op))
+def _sigmoid(op: Op, entry: Entry) -> Entry:
+    return steps.function(steps.add(steps.function(steps.scale(entry, -1), "exp"), 1), "reciprocal")
 
 
-_RULES: dict[str, Callable[[Op, Tensor], Tensor | list[Tensor]]] = {
-    "Identity": lambda op, tensor: tensor,
+def _reduce(op: Op, entry: Entry) -> Entry:
+    tensor, stated = entry.tensor, op.setting("axes", 1)
+    if not stated and op.attributes.get("noop_with_empty_axes"):
+        raise ValueError("it reduces nothing")
+    axes = stated or range(tensor.ndim)
+    if op.type in ("ReduceL1", "ReduceSumSquare"):
+        entry = steps.function(entry, "abs") if op.type == "ReduceL1" else steps.power(entry, 2)
+    entry = steps.norm(entry, axes) if op.type == "ReduceL2" else steps.total(entry, axes)
+    if op.type == "ReduceMean":
+        entry = steps.divide(entry, tensor.size // entry.tensor.size)
+    return (
+        entry
+        if op.attributes.get("keepdims", 1)
+        else steps.reshape(entry, ops.squeeze(entry.tensor, axes).shape)
+    )
+
+
+def _function(name: str) -> Callable[[Op, Entry], Entry]:
+    return lambda op, entry: steps.function(entry, name)
+
+
+_RULES: dict[str, Callable[[Op, Entry], Entry | list[Entry]]] = {
+    "Identity": lambda op, entry: entry,
     "Cast": _cast,
     "CastLike": _cast,
-    "Transpose": lambda op, tensor: transpose(tensor, op.attributes.get("perm")),
+    "Transpose": lambda op, entry: steps.transpose(entry, op.attributes.get("perm")),
     "Reshape": _reshape,
     "Flatten": _flatten,
-    "Squeeze": lambda op, tensor: ops.squeeze(tensor, op.setting("axes", 1)),
-    "Unsqueeze": lambda op, tensor: ops.unsqueeze(tensor, op.setting("axes", 1) or ()),
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
     "Expand": _expand,
+    "Tile": _tile,
     "Slice": _slice,
     "Split": _split,
     "Gather": _gather,
-    "Concat": lambda op, tensor: ops.concat(_operands(op), op.attributes.get("axis", 0)),
-    "Sqrt": lambda op, tensor: ops.calculate(lambda data: data**0.5, tensor),
-    "Reciprocal": lambda op, tensor: ops.calculate(lambda data: 1 / data, tensor),
-    "DequantizeLinear": _quantisation(quantisation.dequantize),
-    "QuantizeLinear": _quantisation(quantisation.quantize),
-    **dict.fromkeys(_ARITHMETIC, _arithmetic),
+    "Concat": lambda op, entry: steps.concat([v.weight for v in op.inputs], op.attributes.get("axis", 0)),
+    "Add": _commutative(steps.add),
+    "Sum": _commutative(steps.add),
+    "Mul": _commutative(steps.scale),
+    "Min": _commutative(steps.minimum),
+    "Max": _commutative(steps.maximum),
+    "Sub": _subtract,
+    "Div": _divide,
+    "Pow": lambda op, entry: steps.power(entry, op.input(1).weight),
+    "Neg": lambda op, entry: steps.scale(entry, -1),
+    "Relu": lambda op, entry: steps.maximum(entry, 0),
+    "Clip": _clip,
+    "Sigmoid": _sigmoid,
+    **{name: _function(name.lower()) for name in ("Abs", "Exp", "Log", "Reciprocal", "Sign", "Sqrt", "Tanh")},
+    **dict.fromkeys(_REDUCTIONS, _reduce),
+    "DequantizeLinear": lambda op, entry: quantised.dequantize(entry, quantisation.scheme_of(op)),
+    "QuantizeLinear": lambda op, entry: quantised.quantize(entry, quantisation.scheme_of(op)),
 }

@@ -36,7 +36,7 @@ def track_feature_map(op: Op) -> None:
         is_channels_last_image = is_image and data.channel_axis == rank - 1
         if op.type == "MatMul" and op.input(1).constant and is_channels_last_image:
             op.output.channel_axis, op.output.last_map = data.channel_axis, data.last_map
-    elif sources := [value for value in op.inputs if value.last_map is not None]:
+    elif sources := [value for value in op.operands() if value.last_map is not None]:
         source = max(sources, key=lambda v: (v.segments is not None, v.channel_axis is not None))
         for value in op.outputs:
             value.last_map, value.map_is_lost = source.last_map, source.map_is_lost

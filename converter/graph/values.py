@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 import struct
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import islice
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from converter.errors import ConversionError
-from converter.reader import Node
+from converter.reader import Node, ValueInfo
 from converter.tensor import Entry
 from converter.tensor.dtypes import STRUCT_CODES
 
@@ -26,7 +27,7 @@ SHAPE_READERS = frozenset(["Shape", "Size"])
 # An identifier with dots, as PyTorch names a parameter. A bare number is the exporter's own.
 PARAMETER_PATH = re.compile(r"(?!\d+$)[\w.]+")
 
-_KNOWN_DOMAINS = ("", "ai.onnx", "com.microsoft")
+_KNOWN_DOMAINS = ("", "com.microsoft")
 _MOST_NUMBERS = 1024
 # Looking no further than this keeps the time linear in the number of nodes.
 _LONGEST_DETOUR = 32
@@ -51,6 +52,8 @@ class Value:
 
     producer: Op | None = None
     constant: Entry | None = None
+    # The type that the file states, for an input of the graph or of a body.
+    declared: ValueInfo | None = None
     alias = ""
     is_renamed = False
     stored: Entry | None = None
@@ -72,10 +75,13 @@ class Value:
         self.consumers: list[Op] = []
         if constant:
             self.constant, self.shape, self.alias = constant, constant.tensor.shape, alias or name
-            self.stored = None if constant.steps else constant
+            self.stored = None if constant.history else constant
 
     def __bool__(self) -> bool:
         return self is not ABSENT
+
+    def __repr__(self) -> str:
+        return f"Value({self.name!r})"
 
     @property
     def weight(self) -> Entry:
@@ -135,18 +141,47 @@ class Value:
 ABSENT = Value("")
 
 
+class Body:
+    """The main graph, or a branch or a loop's body. Its operations read the values around it directly."""
+
+    def __init__(self, inputs: list[Value], ops: list[Op], outputs: list[Value]) -> None:
+        self.inputs = inputs
+        self.ops = ops
+        self.outputs = outputs
+
+    def outer_values(self) -> list[Value]:
+        """What it uses and does not make, constants included."""
+        own = {ABSENT, *self.inputs, *(value for op in self.ops for value in op.outputs)}
+        used = [*(value for op in self.ops for value in op.reads()), *self.outputs]
+        return [value for value in dict.fromkeys(used) if value not in own]
+
+    def all_ops(self) -> Iterator[Op]:
+        """At every depth. An operation comes after those of its bodies."""
+        for op in self.ops:
+            for body in op.bodies.values():
+                yield from body.all_ops()
+            yield op
+
+
 class Op:
-    """A node in its place in the flow. `type` starts as the node's op type, and may be simplified."""
+    """An operation of the float graph. `node` is where it comes from, and may be of another type.
+
+    A list such as `axes` may be an attribute or an input, whatever the `opset`: read it with `setting`.
+    `bodies` holds the subgraphs of an If, a Loop or a Scan, by the name of their attribute.
+    """
+
+    bodies: Mapping[str, Body] = MappingProxyType({})
+    index = 0
 
     def __init__(self, node: Node, attributes: Mapping[str, Any], opset: int, top_level: bool) -> None:
         self.node = node
         self.name = node.name
+        self.domain = "" if node.domain == "ai.onnx" else node.domain
         # Another domain's Conv is not ONNX's.
-        self.type = node.op_type if node.domain in _KNOWN_DOMAINS else f"{node.domain}.{node.op_type}"
+        self.type = node.op_type if self.domain in _KNOWN_DOMAINS else f"{node.domain}.{node.op_type}"
         self.attributes = attributes
         self.opset = opset
         self.top_level = top_level
-        self.index = 0
         self.inputs: list[Value] = []
         self.outputs: list[Value] = []
 
@@ -161,6 +196,16 @@ class Op:
         """The other operand of a binary operation."""
         return self.input(1) if self.input(0) is value else self.input(0)
 
+    def reads(self) -> list[Value]:
+        """The inputs, and the outer values that the bodies use."""
+        return [*self.inputs, *(value for body in self.bodies.values() for value in body.outer_values())]
+
+    def operands(self) -> list[Value]:
+        """The values from which the outputs directly come: the inputs, and the results of the bodies."""
+        if not self.bodies:
+            return self.inputs
+        return [*self.inputs, *(value for body in self.bodies.values() for value in body.outputs)]
+
     def setting(self, name: str, position: int) -> Sequence[Any] | None:
         """A list that older opsets give as an attribute, and newer ones as an input."""
         if not (value := self.input(position)):
@@ -168,11 +213,32 @@ class Op:
             return stated
         return value.numbers() if value.dims is None else value.dims
 
+    def like(
+        self,
+        op_type: str,
+        inputs: Sequence[Value],
+        attributes: Mapping[str, Any] | None = None,
+        outputs: Sequence[Value] | None = None,
+    ) -> Op:
+        """A new operation for the same node. No value that exists already learns of it."""
+        op = Op(self.node, attributes or {}, self.opset, self.top_level)
+        op.name, op.type, op.index, op.inputs = self.name, op_type, self.index, list(inputs)
+        if op_type == self.type:
+            op.domain, op.bodies = self.domain, self.bodies
+        else:
+            op.domain = ""
+        if outputs is None:
+            op.outputs = [Value(f"{self.name}/{op_type}")]
+            op.output.producer = op
+        else:
+            op.outputs = list(outputs)
+        return op
+
     def rewire(self, op_type: str, inputs: list[Value]) -> None:
         for value in dict.fromkeys(filter(None, self.inputs)):
             if value.constant is None:
                 value.consumers.remove(self)
-        self.type = op_type
+        self.type, self.domain = op_type, ""
         self.connect(inputs)
 
     def connect(self, inputs: list[Value]) -> None:
@@ -181,21 +247,38 @@ class Op:
             if value.constant is None:
                 value.consumers.append(self)
 
+    def __repr__(self) -> str:
+        return f"Op({self.type}, {self.name!r})"
 
-class Flow:
-    """`ops` is in execution order, and leaves out the operations that only derive constants.
+
+class FloatGraph:
+    """`ops` holds the operations of `main` and of every body, in execution order. Those that only derive
+    a constant are gone: the constant knows its steps.
+
+    `problems` names the weights that have no float form. `is_exact` is false if the file's own run rounds
+    more than float32 does, so that it agrees with this graph only roughly.
 
     `dequantized` holds the float form of each quantised tensor, by its name and in its stored axis order.
-    `problems` names the weights that have no float form. `rearranged` names the quantised tensors whose
-    float form exists only in the shape in which they are used.
+    `rearranged` names the quantised tensors whose float form exists only in the shape in which they are used.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, label: str, opsets: Mapping[str, int]) -> None:
+        self.label = label
+        self.opsets = opsets
+        self.main = Body([], [], [])
         self.ops: list[Op] = []
-        self.inputs: list[Value] = []
-        self.dequantized: dict[str, Entry] = {}
         self.problems: list[str] = []
+        self.is_exact = True
+        self.dequantized: dict[str, Entry] = {}
         self.rearranged: list[str] = []
+
+    @property
+    def inputs(self) -> list[Value]:
+        return self.main.inputs
+
+    @property
+    def outputs(self) -> list[Value]:
+        return self.main.outputs
 
     def factors(self) -> list[str]:
         """The names of the scales and zero points that went into `dequantized`."""

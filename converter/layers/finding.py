@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from converter.graph import MALFORMED, Flow, Op, build_flow
+from converter.graph import MALFORMED, FloatGraph, Op, build_graph
 from converter.graph.feature_maps import UNKNOWN_SEGMENTS, is_plain
 from converter.layers.exporters import Traces
 from converter.layers.kinds import RECOGNISERS, Found
@@ -26,7 +26,7 @@ class Network:
         left_out: the constants that are no weights, each with the reason.
     """
 
-    def __init__(self, flow: Flow, uses: list[Found], tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, flow: FloatGraph, uses: list[Found], tensors: Mapping[str, Tensor]) -> None:
         self.flow = flow
         self.uses = uses
         self.loose: dict[str, Entry] = {}
@@ -48,7 +48,7 @@ class Network:
 
 def find_layers(model: Model, input_shapes: Mapping[str, Shape] | None = None) -> Network:
     """`input_shapes` settle the sizes that the graph leaves open."""
-    flow = build_flow(model, input_shapes)
+    flow = build_graph(model, input_shapes)
     found = sorted(_recognise(flow), key=lambda use: use.ops[0].index)
     network = Network(flow, [use for use in found if use.layer.tensors], model.weights)
     inside = {op for use in network.uses for op in use.ops}
@@ -69,7 +69,7 @@ def find_layers(model: Model, input_shapes: Mapping[str, Shape] | None = None) -
     return network
 
 
-def _recognise(flow: Flow) -> Iterator[Found]:
+def _recognise(flow: FloatGraph) -> Iterator[Found]:
     claimed: set[Op] = set()
     for op in flow.ops:
         if op.type not in RECOGNISERS or op in claimed:

@@ -56,7 +56,7 @@ def _readings(network: Network, traces: Traces) -> tuple[set[str], dict[str, str
             states.update(source for state in origins if state.constant for source in state.weight.sources)
         if op.type in SHAPE_READERS:
             continue
-        for value in op.inputs:
+        for value in op.operands():
             if not value.constant:
                 continue
             for source in value.constant.sources:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from converter.errors import ConversionError
-from converter.graph import build_flow
+from converter.graph import build_graph
 from converter.mapping.plan import Plan
 from converter.reader import Model
 from converter.tensor import Entry
@@ -11,7 +11,7 @@ from converter.text import counted
 
 
 def dequantize(model: Model) -> Plan:
-    flow = build_flow(model)
+    flow = build_graph(model)
     problems = flow.problems + [
         f"tensor {name!r} is rearranged before its scales apply, so only a layout can dequantise it"
         for name in dict.fromkeys(flow.rearranged)
