@@ -48,7 +48,7 @@ def match(
     else:
         from converter.frameworks.adapting import adapt
 
-        target = adapt(like).describe(loaded)
+        target = adapt(like).describe()
     with collector_paused():
         found = match_target(loaded, target, settings)
         # Some refusals, such as an unknown feature map, show only in the plan.

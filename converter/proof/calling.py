@@ -11,6 +11,11 @@ from typing import Any, TypeAlias
 # Told a module's path and arguments as a call starts; gives the function to tell the result.
 Watcher: TypeAlias = Callable[[str, Any], Callable[[Any], object]]
 
+_INFERENCE = {
+    **dict.fromkeys(("train", "training", "is_training"), False),
+    **dict.fromkeys(("deterministic", "use_running_average"), True),
+}
+
 
 def joined(*parts: object) -> str:
     return ".".join(str(part) for part in parts if part != "")
@@ -31,9 +36,9 @@ def leaves(value: Any, is_array: Callable[[Any], bool], place: str = "") -> Iter
         yield from leaves(item, is_array, joined(place, key))
 
 
-def bind(function: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def bind(signature: inspect.Signature, inputs: Mapping[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """By keyword where the signature has the ONNX name; the others fill the free positions in order."""
-    parameters = inspect.signature(function).parameters.values()
+    parameters = signature.parameters.values()
     named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
     keywords = {name: value for name, value in inputs.items() if name in named}
     others = [value for name, value in inputs.items() if name not in named]
@@ -41,6 +46,19 @@ def bind(function: Callable[..., Any], inputs: Mapping[str, Any]) -> tuple[list[
     if not keywords or len(free) < len(others):
         return list(inputs.values()), {}
     return [], keywords | dict(zip(free, others))
+
+
+def required_inputs(signature: inspect.Signature) -> int:
+    """How many arrays a call needs at least."""
+    return sum(
+        p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in _INFERENCE
+        for p in signature.parameters.values()
+    )
+
+
+def inference_keywords(signature: inspect.Signature) -> dict[str, bool]:
+    """What asks for inference, of a model that takes its mode as an argument."""
+    return {name: value for name, value in _INFERENCE.items() if name in signature.parameters}
 
 
 @contextmanager
@@ -60,11 +78,11 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextmanager
 def watching_classes(
-    modules: Iterable[Any], path_of: Callable[[Any], str | None], watch: Watcher | None
+    modules: Iterable[Any], path_of: Callable[[Any], str | None], watch: Watcher
 ) -> Iterator[None]:
     """Report the calls of modules that have no hooks. Python looks `__call__` up on the class alone."""
 
-    def watched(cls: type, call: Callable[..., Any], watch: Watcher) -> Callable[..., Any]:
+    def watched(cls: type, call: Callable[..., Any]) -> Callable[..., Any]:
         def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
             # A subclass that calls its base class has been reported already.
             path = path_of(self) if type(self) is cls else None
@@ -79,6 +97,5 @@ def watching_classes(
     calls = {type(module): type(module).__call__ for module in modules if callable(module)}
     with ExitStack() as stack:
         for cls, call in calls.items():
-            if watch:
-                stack.enter_context(replaced(cls, "__call__", watched(cls, call, watch)))
+            stack.enter_context(replaced(cls, "__call__", watched(cls, call)))
         yield

@@ -2,12 +2,42 @@
 
 from __future__ import annotations
 
+import os
+import traceback
 from collections.abc import Mapping
 
+from converter.errors import ConfigError
 from converter.tensor import Array
 from converter.text import elide
 
 _LONGEST_CAUSE = 400
+_MOST_SHAPES = 8
+_NOT_THE_USERS = {
+    *("converter", "torch", "keras", "tensorflow", "jax", "jaxlib", "flax", "mlx", "numpy"),
+    *("contextlib", "functools", "importlib", "inspect", "pkgutil", "runpy"),
+}
+
+
+class RunError(ConfigError):
+    """The user's model raised an exception, which is the `__cause__`."""
+
+
+def run_error(label: str, inputs: Mapping[str, Array], error: Exception) -> RunError:
+    return RunError(f"{label} cannot be run on {shapes_of(inputs)}: {exception_text(error)}")
+
+
+def exception_text(error: Exception) -> str:
+    """The exception, what it was raised from, and the innermost line of the user's code that led to it."""
+    text, root = f"{type(error).__name__}: {cause_of(error)}", error.__cause__
+    if isinstance(root, Exception) and cause_of(root) not in text:
+        text += f" (from {type(root).__name__}: {cause_of(root)})"
+    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS:
+            file = frame.f_code.co_filename
+            line = traceback.FrameSummary(file, number, frame.f_code.co_name).line
+            shown = file.removeprefix(os.path.join(os.getcwd(), ""))
+            return f"{text}\n  at {shown}:{number}, in {frame.f_code.co_name}: {line}".rstrip(": ")
+    return text
 
 
 def cause_of(error: Exception) -> str:
@@ -16,4 +46,6 @@ def cause_of(error: Exception) -> str:
 
 
 def shapes_of(inputs: Mapping[str, Array]) -> str:
-    return ", ".join(f"{name} {list(array.shape)}" for name, array in inputs.items())
+    shown = [f"{name} {list(array.shape)}" for name, array in inputs.items()]
+    rest = f" and {len(shown) - _MOST_SHAPES} more" if len(shown) > _MOST_SHAPES else ""
+    return ", ".join(shown[:_MOST_SHAPES]) + rest

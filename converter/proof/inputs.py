@@ -1,182 +1,250 @@
-"""Makes valid inputs for an ONNX model, and arranges them for a port whose channels lie elsewhere."""
+"""Makes up inputs for an ONNX model, and arranges them for the user's. Nothing is run here."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+from itertools import islice, product
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from converter.errors import ConfigError
 from converter.graph.feature_maps import looks_channels_last
-from converter.reader import Model, Node, ValueInfo
-from converter.reader.convs import CONV_WEIGHT_INPUT
+from converter.proof.calling import required_inputs
+from converter.proof.given import Trial, check_trial, given_arrays, known_shapes, typed
+from converter.proof.live import LiveModel
+from converter.proof.reference import Reference
+from converter.proof.roles import Role
+from converter.proof.sizes import Sizes, declared_by_port, is_small, past_length, shapes_for, sizes_to_try
+from converter.reader import ValueInfo
 from converter.tensor import Array, Shape
-from converter.text import suggestion
 
-# Even, so that "same" padding at stride 2 is lopsided, and large enough for five halvings.
-_IMAGE_SIDE = 64
-_SEQUENCE_LENGTH = 8
-_CHANNELS_FIRST_OPS = {
-    *CONV_WEIGHT_INPUT,
-    *("BatchNormalization", "InstanceNormalization", "GroupNormalization"),
-    *("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"),
-}
-_AXIS_KEEPING_OPS = {
-    *("Identity", "Cast", "Add", "Sub", "Mul", "Div", "Clip", "Relu", "Pad", "Resize", "Slice", "Concat"),
-    *("QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"),
-}
-_VALUE_KEEPING_OPS = {"Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice"}
+__all__ = ["Feed", "Trial", "branch_feeds", "candidate_feeds", "fresh_feed", "rescaled_feeds"]
+
+_MOST_CANDIDATES = 48
+# Noise, then what images are scaled to, then raw pixels, then a quiet sound.
+_RANGES = ("normal", "unit", "pixels", "quiet")
+# The first rows of a vocabulary tend to be padding and the like, which models treat specially.
+_SPECIAL_TOKENS = 4
+_SMALLEST_VOCABULARY = 32
+_BRANCH_SEEDS = 3
 
 
-def make_inputs(
-    model: Model,
-    seed: int = 0,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    given: Mapping[str, Any] | None = None,
-) -> dict[str, Array]:
-    """An array for each input, in the model's order: the one `given`, or else a seeded one."""
-    declared = {value.name: value for value in model.inputs}
-    for name in (*(shapes or ()), *(given or ())):
-        if name not in declared:
-            raise ConfigError(f"{model.label}: there is no input {name!r}{suggestion(name, declared)}")
-    arrays = {name: _typed(model, declared[name], array) for name, array in (given or {}).items()}
-    known = {name: tuple(shape) for name, shape in (shapes or {}).items()}
-    known |= {name: array.shape for name, array in arrays.items()}
-    symbols: dict[str, int] = {}
-    for name, shape in known.items():
-        _check_shape(model, declared[name], shape)
-        symbols |= {dim: size for dim, size in zip(declared[name].shape or (), shape) if isinstance(dim, str)}
-    random = np.random.default_rng(seed)
-    for name, value in declared.items():
-        if name not in arrays:
-            shape = known[name] if name in known else _small_shape(model, value, symbols)
-            arrays[name] = _typed(model, value, _values(model, value, shape, random))
-    return {name: arrays[name] for name in declared}
+class Recipe(NamedTuple):
+    """How a feed was made, but for its shapes.
+
+    Attributes:
+        moves: for each input whose channels the port wants elsewhere, the axis from and the axis to.
+        omitted: the inputs that the port is not given.
+        settings: the chosen values of flags and of single integers.
+    """
+
+    moves: Mapping[str, tuple[int, int]] = MappingProxyType({})
+    omitted: frozenset[str] = frozenset()
+    settings: Mapping[str, int] = MappingProxyType({})
+    range: str = _RANGES[0]
 
 
-def arrangements(model: Model, inputs: Mapping[str, Array], channels_last: bool) -> list[dict[str, Array]]:
-    """The ways in which a port may want its inputs, the likeliest first."""
-    moved, expected = dict(inputs), False
-    for name, array in inputs.items():
-        if array.ndim < 3:
+class Feed(NamedTuple):
+    """The same inputs for both models, by their ONNX names. `is_noisy` says that the graph draws noise."""
+
+    onnx: dict[str, Array]
+    ported: dict[str, Array]
+    recipe: Recipe = Recipe()
+    is_noisy: bool = False
+
+    @property
+    def shapes(self) -> dict[str, Shape]:
+        return {name: array.shape for name, array in self.onnx.items()}
+
+
+def candidate_feeds(reference: Reference, live: LiveModel, trial: Trial) -> Iterator[Feed]:
+    """The likeliest first. Feeds that differ only in `ported` follow one another, and share `onnx`."""
+    check_trial(reference.model, trial)
+    return islice(_candidates(reference, live, trial), _MOST_CANDIDATES)
+
+
+def fresh_feed(reference: Reference, trial: Trial, feed: Feed, round: int) -> Feed:
+    """The same shapes and arrangement, with new values where they were made up."""
+    return _made(reference, trial, feed.shapes, feed.recipe, round + 1)
+
+
+def rescaled_feeds(reference: Reference, trial: Trial, feed: Feed) -> Iterator[Feed]:
+    """The same, in other ranges of values: for a graph that gives NaN on this one, or is unstable."""
+    for other in _RANGES:
+        made = _made(reference, trial, feed.shapes, feed.recipe._replace(range=other))
+        if other != feed.recipe.range and _depends_on_range(reference, trial):
+            yield made
+
+
+def branch_feeds(reference: Reference, trial: Trial, feed: Feed) -> Iterator[Feed]:
+    """Feeds that are likely to take other branches, or to choose other experts. Not all need be valid."""
+    given = given_arrays(reference.model, trial)
+    known, recipe = known_shapes(reference.model, trial, given), feed.recipe
+    halved = {
+        name: shape if name in known else _resized(value, shape, 0.5)
+        for value, (name, shape) in zip(reference.model.inputs, feed.shapes.items())
+    }
+    for name, role in reference.roles.items():
+        if role.kind == "setting" and name not in given and feed.onnx[name].size:
+            for other in _other_settings(role, feed.onnx[name]):
+                changed = recipe._replace(settings={**recipe.settings, name: other})
+                yield _made(reference, trial, feed.shapes, changed)
+                if halved != feed.shapes and role.compared:
+                    yield _made(reference, trial, halved, changed)
+    caches = {name for name, role in reference.roles.items() if role.kind == "cache"}
+    if caches - {*known} and not past_length(reference, feed.shapes):
+        shapes = shapes_for(reference, known, Sizes(past=4, later_length=1))
+        yield _made(reference, trial, shapes, recipe._replace(omitted=recipe.omitted - caches))
+    longer = {
+        name: shape if name in known else _resized(value, shape, 4)
+        for value, (name, shape) in zip(reference.model.inputs, feed.shapes.items())
+    }
+    sizes = [longer, feed.shapes] if longer != feed.shapes and is_small(longer) else [feed.shapes]
+    if len(given) < len(feed.onnx):
+        for seed, shapes in product(range(_BRANCH_SEEDS), sizes):
+            yield _made(reference, trial, shapes, recipe, 1000 + seed)
+
+
+def _candidates(reference: Reference, live: LiveModel, trial: Trial) -> Iterator[Feed]:
+    known = known_shapes(reference.model, trial, given_arrays(reference.model, trial))
+    stated = {} if known else declared_by_port(reference, live.declared_shapes())
+    choices = [(known, sizes) for sizes in sizes_to_try(reference)]
+    seen: list[dict[str, Shape]] = []
+    for fixed, sizes in ([(stated, Sizes())] if stated else []) + choices:
+        shapes = shapes_for(reference, fixed, sizes)
+        if shapes in seen or (seen and not is_small(shapes)):
             continue
-        if _has_channels_first(model, name):
-            moved[name], expected = np.moveaxis(array, 1, -1), expected or channels_last
-        elif _has_channels_last(model, name, array.ndim):
-            moved[name] = np.moveaxis(array, -1, 1)
-        elif array.ndim > 3 and channels_last and not looks_channels_last(array.shape):
-            moved[name], expected = np.moveaxis(array, 1, -1), True
-    if all(moved[name] is array for name, array in inputs.items()):
-        return [moved]
-    return [moved, dict(inputs)] if expected else [dict(inputs), moved]
-
-
-def leaves_sizes_open(model: Model) -> bool:
-    """Whether an input has a size, other than the batch's, that must be made up."""
-    return not all(_is_fixed(dim) for value in model.inputs for dim in (value.shape or ())[1:])
-
-
-def _typed(model: Model, value: ValueInfo, array: Any) -> Array:
-    if value.kind != "tensor" or value.dtype is None or value.dtype.is_string:
-        raise ConfigError(f"{model.label}: input {value.name!r} is {value.type}, not a tensor of numbers")
-    found = np.asarray(array)
-    if found.dtype.kind in "OSU" or (found.dtype.kind == "f" and not value.dtype.is_float):
-        raise ConfigError(f"{model.label}: input {value.name!r} is {value.type}, but got {found.dtype}")
-    return np.asarray(found, value.dtype.numpy(), order="C")
-
-
-def _check_shape(model: Model, value: ValueInfo, shape: Shape) -> None:
-    dims = shape if value.shape is None else value.shape
-    if len(dims) != len(shape) or any(n < 0 or (_is_fixed(dim) and dim != n) for dim, n in zip(dims, shape)):
-        hint = "; use ONNX's axis order, whatever your model's" if len(shape) > 2 else ""
-        raise ConfigError(
-            f"{model.label}: input {value.name!r} is {value.type}, but got shape {list(shape)}{hint}"
-        )
-
-
-def _is_fixed(dim: int | str | None) -> bool:
-    return isinstance(dim, int) and dim >= 0
-
-
-def _small_shape(model: Model, value: ValueInfo, symbols: dict[str, int]) -> Shape:
-    if value.shape is None:
-        raise ConfigError(f"{model.label}: input {value.name!r} declares no shape; give one with --shape")
-    rank = len(value.shape)
-    if _has_channels_first(model, value.name):
-        usual = [1, 3, *[_IMAGE_SIDE] * rank]
-    elif _has_channels_last(model, value.name, rank):
-        usual = [1, *[_IMAGE_SIDE] * (rank - 2), 3]
-    else:
-        usual = [1, *[_IMAGE_SIDE if rank > 3 else _SEQUENCE_LENGTH] * rank]
-    shape = []
-    for dim, size in zip(value.shape, usual):
-        if isinstance(dim, str) and dim != "?":
-            shape.append(symbols.setdefault(dim, size))
-        else:
-            shape.append(dim if isinstance(dim, int) and dim >= 0 else size)
-    return tuple(shape)
-
-
-def _values(model: Model, value: ValueInfo, shape: Shape, random: np.random.Generator) -> Any:
-    name = value.name.lower()
-    if rows := _rows_indexed(model, value.name):
-        return random.integers(min(rows), size=shape)
-    if "mask" in name or value.dtype == "bool":
-        # Nothing is masked: ports legitimately differ in what they leave at masked positions.
-        return np.full(shape, "pad" not in name)
-    if value.dtype == "uint8":
-        return random.integers(256, size=shape)
-    if value.dtype and value.dtype.is_integer:
-        if "position" in name and shape:
-            return np.broadcast_to(np.arange(shape[-1]), shape)
-        # Data must vary, or a port that ignores it would pass. Zeros and ones are valid nearly everywhere.
-        is_setting = len(shape) < 2 or shape[-1] == 1 or "len" in name
-        return np.ones(shape, np.int64) if is_setting else random.integers(2, size=shape)
-    return random.standard_normal(shape, np.float32)
-
-
-def _readers(model: Model, name: str, through: set[str]) -> Iterator[tuple[Node, str]]:
-    """Each node that reads the value, directly or after operators in `through`, with the name it reads."""
-    waiting, seen = [name], {name}
-    while waiting:
-        value = waiting.pop()
-        for node in model.graph.consumers(value):
-            yield node, value
-            if node.op_type in through and node.outputs and node.outputs[0] not in seen:
-                seen.add(node.outputs[0])
-                waiting.append(node.outputs[0])
-
-
-def _rows_indexed(model: Model, name: str) -> list[int]:
-    """The lengths of the stored tables that an input indexes."""
-    rows = []
-    for node, value in _readers(model, name, _VALUE_KEEPING_OPS):
-        if node.op_type in ("Gather", "GatherBlockQuantized") and node.inputs[1:2] == [value]:
-            source = node.inputs[0]
-            while (
-                (maker := model.graph.producer(source))
-                and maker.inputs
-                and maker.op_type in _AXIS_KEEPING_OPS
+        # Other ranges rarely help, so only the likeliest sizes get one.
+        ranges = _RANGES[: 2 if not seen and _depends_on_range(reference, trial) else 1]
+        seen.append(shapes)
+        for name in ranges:
+            made = _made(reference, trial, shapes, Recipe(range=name))
+            for omitted, moves in product(
+                _omissions(reference, live, trial, made), _moves(reference, live, shapes)
             ):
-                source = maker.inputs[0]
-            table = model.graph.initializers.get(source) or model.graph.constants.get(source)
-            if table and table.shape:
-                rows.append(table.shape[node.attributes.get("axis", 0)])
-    return rows
+                yield _arranged(made.onnx, Recipe(moves, omitted, range=name), made.is_noisy)
 
 
-def _has_channels_first(model: Model, name: str) -> bool:
+def _depends_on_range(reference: Reference, trial: Trial) -> bool:
+    given = given_arrays(reference.model, trial)
     return any(
-        node.op_type in _CHANNELS_FIRST_OPS and node.inputs[0] == value
-        for node, value in _readers(model, name, _AXIS_KEEPING_OPS)
+        value.name not in given and reference.roles[value.name].kind == "data" and value.dtype.is_float
+        for value in reference.model.inputs
+        if value.dtype
     )
 
 
-def _has_channels_last(model: Model, name: str, rank: int) -> bool:
-    return any(
-        node.op_type == "Transpose"
-        and node.attributes.get("perm") == (0, rank - 1, *range(1, rank - 1))
-        and _has_channels_first(model, node.outputs[0])
-        for node, _ in _readers(model, name, _AXIS_KEEPING_OPS)
-    )
+def _made(
+    reference: Reference, trial: Trial, shapes: Mapping[str, Shape], recipe: Recipe, round: int = 0
+) -> Feed:
+    model, arrays = reference.model, given_arrays(reference.model, trial)
+    random = np.random.default_rng([trial.seed, round])
+    for value in model.inputs:
+        if value.name not in arrays:
+            arrays[value.name] = typed(model, value, _values(reference, value, shapes, recipe, random))
+    return _arranged({value.name: arrays[value.name] for value in model.inputs}, recipe, reference.is_noisy)
+
+
+def _arranged(arrays: dict[str, Array], recipe: Recipe, is_noisy: bool) -> Feed:
+    ported = {
+        name: np.moveaxis(array, *recipe.moves[name]) if name in recipe.moves else array
+        for name, array in arrays.items()
+        if name not in recipe.omitted
+    }
+    return Feed(arrays, ported, recipe, is_noisy)
+
+
+def _values(
+    reference: Reference,
+    value: ValueInfo,
+    shapes: Mapping[str, Shape],
+    recipe: Recipe,
+    random: np.random.Generator,
+) -> Any:
+    role, shape = reference.roles[value.name], shapes[value.name]
+    if role.rows and role.kind == "index":
+        return _indices(role.rows, role.compared, shape, random)
+    if role.kind == "mask":
+        # Nothing is masked: ports legitimately differ in what they leave at masked positions.
+        return np.full(shape, "pad" not in value.name.lower() or value.dtype != "bool")
+    if role.kind == "position":
+        return np.broadcast_to(np.arange(shape[-1]) + past_length(reference, shapes), shape)
+    if role.kind == "switch":
+        return np.full(shape, past_length(reference, shapes) > 0)
+    if role.kind == "length":
+        return np.full(shape, _sequence_length(reference, shapes))
+    if role.kind == "setting":
+        return np.full(shape, recipe.settings.get(value.name, (*role.compared, 1)[0]))
+    if value.dtype and value.dtype.is_integer:
+        # Data must vary, or a port that ignores it would pass. Zeros and ones are valid nearly everywhere.
+        return random.integers(256 if value.dtype == "uint8" else 2, size=shape)
+    if len(shape) < 2 and np.prod(shape) <= 4:
+        return random.uniform(0.5, 1.5, shape)  # A speed, a temperature or a time.
+    if role.kind == "data" and (role.is_positive or recipe.range in ("unit", "pixels")):
+        return (1 - random.random(shape, np.float32)) * (255 if recipe.range == "pixels" else 1)
+    return random.standard_normal(shape, np.float32) * (0.1 if recipe.range == "quiet" else 1)
+
+
+def _indices(rows: int, compared: tuple[int, ...], shape: Shape, random: np.random.Generator) -> Array:
+    """As many different ones as there is room for."""
+    count = int(np.prod(shape))
+    first = _SPECIAL_TOKENS if rows >= _SMALLEST_VOCABULARY else 0
+    drawn = first + random.choice(rows - first, min(rows - first, count + len(compared)), replace=False)
+    plain = drawn[~np.isin(drawn, compared)] if first else drawn
+    return random.permutation(np.resize(plain if plain.size else drawn, count)).reshape(shape)
+
+
+def _sequence_length(reference: Reference, shapes: Mapping[str, Shape]) -> int:
+    """The first open size of a sequence, or else its second axis."""
+    for value in reference.model.inputs:
+        shape = shapes[value.name]
+        if len(shape) > 1 and reference.roles[value.name].kind in ("data", "index"):
+            dims = (value.shape or ())[1:]
+            return next((size for dim, size in zip(dims, shape[1:]) if dim != size), shape[1])
+    return 1
+
+
+def _other_settings(role: Role, current: Array) -> list[int]:
+    now = int(current.flat[0])
+    if current.dtype == bool:
+        return [not now]
+    return [number for number in dict.fromkeys([*role.compared, now // 2, now + 1]) if number != now]
+
+
+def _resized(value: ValueInfo, shape: Shape, factor: float) -> Shape:
+    """With each open size scaled, but for those of 1, which are batches."""
+    dims = value.shape or shape
+    return tuple(size if dim == size or size < 2 else int(size * factor) for dim, size in zip(dims, shape))
+
+
+def _moves(
+    reference: Reference, live: LiveModel, shapes: Mapping[str, Shape]
+) -> list[dict[str, tuple[int, int]]]:
+    """The ways in which a port may want its channels, the likeliest first."""
+    moves, is_expected, channels_last = {}, False, live.takes_channels_last()
+    for name, shape in shapes.items():
+        role = reference.roles[name]
+        if len(shape) < 3 or role.kind not in ("data", "state"):
+            continue
+        if role.channel_axis == 1:
+            moves[name], is_expected = (1, -1), is_expected or channels_last
+        elif role.channel_axis == -1:
+            moves[name] = (-1, 1)
+        elif len(shape) > 3 and channels_last and not looks_channels_last(shape):
+            moves[name], is_expected = (1, -1), True
+    return [{}] if not moves else [moves, {}] if is_expected else [{}, moves]
+
+
+def _omissions(reference: Reference, live: LiveModel, trial: Trial, feed: Feed) -> list[frozenset[str]]:
+    """The inputs that a port may lack, since on these values they change nothing."""
+    signature, given = live.signature(), given_arrays(reference.model, trial)
+    unnamed = {name: role.kind for name, role in reference.roles.items() if name not in signature.parameters}
+    has_past = past_length(reference, feed.shapes) > 0
+    idle = {name for name, kind in unnamed.items() if kind == "switch" or (kind == "cache" and not has_past)}
+    neutral = {name for name, kind in unnamed.items() if kind in ("mask", "position") and name not in given}
+    choices = dict.fromkeys(map(frozenset, (idle, set(), idle | neutral)))
+    possible = [
+        names for names in choices if len(feed.onnx) - len(names) >= max(required_inputs(signature), 1)
+    ]
+    return possible or [frozenset()]

@@ -2,64 +2,30 @@
 
 from __future__ import annotations
 
+import importlib
+import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cache, cached_property
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from converter.errors import ConfigError, ConversionError, WeightportError
+from converter.errors import ConversionError
 from converter.layers.layer import CONVS
-from converter.mapping.target import Call, Module, Slot, Target
-from converter.proof.calling import Watcher, leaves
-from converter.proof.failures import cause_of, shapes_of
-from converter.proof.inputs import arrangements, make_inputs
-from converter.reader import Model
-from converter.tensor import DTYPES, Array, Shape
+from converter.mapping.target import Slot, Target
+from converter.proof.calling import Watcher, leaves, replaced
+from converter.proof.failures import RunError, run_error
+from converter.proof.survey import Survey, type_name
+from converter.tensor import DTYPES, Array, Shape, Tensor
+from converter.tensor.base import piece_array
 from converter.text import suggestion
 
+if TYPE_CHECKING:
+    from converter.proof.inputs import Feed
 
-class RunError(ConfigError):
-    """The user's model raised an exception, which is the `__cause__`."""
-
-
-class Parameter(NamedTuple):
-    """`handle` is how the adapter reaches the value. `aliases` are a tied parameter's other keys."""
-
-    slot: Slot
-    handle: Any
-    aliases: list[str]
-
-
-class Survey:
-    """A model's parameters, and the modules that own them, in definition order."""
-
-    def __init__(self) -> None:
-        self.parameters: dict[str, Parameter] = {}
-        self.modules: dict[str, Module] = {}
-        self.objects: dict[str, Any] = {}
-        self._by_identity: dict[int, Parameter] = {}
-
-    def add_module(self, path: str, instance: Any, describe: Callable[[Any], Module]) -> Module:
-        if path not in self.modules:
-            self.modules[path], self.objects[path] = describe(instance), instance
-        return self.modules[path]
-
-    def add(self, key: str, value: Any, handle: Any, optional: bool) -> None:
-        """Note a parameter, or another key of one already noted."""
-        if known := self._by_identity.get(id(value)):
-            known.aliases.append(key)
-            return
-        dtype = DTYPES.get(str(value.dtype).rpartition(".")[2])
-        if dtype is None:
-            raise ConversionError(f"your model's {key!r} has the type {value.dtype}, which cannot be filled")
-        slot = Slot(key, key, tuple(value.shape), dtype, optional or dtype.is_integer or dtype.is_bool)
-        self.parameters[key] = self._by_identity[id(value)] = Parameter(slot, handle, [])
-
-    def directly_under(self, path: str) -> Iterator[Parameter]:
-        return (parameter for key, parameter in self.parameters.items() if key.rpartition(".")[0] == path)
+__all__ = ["LiveModel", "Loan", "Observation", "RunError"]
 
 
 class Observation(NamedTuple):
@@ -70,58 +36,119 @@ class Observation(NamedTuple):
     outputs: list[Array]
 
 
+class Loan:
+    """Values that a model holds for the length of a block, unless they are kept."""
+
+    is_kept = False
+
+    def keep(self) -> None:
+        self.is_kept = True
+
+
 class LiveModel(ABC):
+    """A run is `with live.inference(): live.call(live.to_tensors(arrays))`; `run` does all three."""
+
     layout: str
     channels_last = True
+    # Whether values put into the model stay in the user's own object.
+    holds_weights = True
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.label = type(model).__name__
+        self._is_noisy = False
 
     @cached_property
     def survey(self) -> Survey:
         return self._survey()
 
-    def build(self, onnx_model: Model, inputs: Mapping[str, Array] | None = None) -> None:  # noqa: B027
-        """Create the parameters, in a framework that waits for the first input."""
+    def build(self, feed: Feed) -> None:
+        """Get ready for a feed. Some frameworks create their parameters only now. Raises RunError."""
+        self._is_noisy = feed.is_noisy
+        self._build(feed.ported)
 
-    def describe(self, onnx_model: Model) -> Target:
-        self.build(onnx_model)
+    @property
+    def is_built(self) -> bool:
+        return True
+
+    def describe(self) -> Target:
         slots = [parameter.slot for parameter in self.survey.parameters.values()]
-        return Target(
-            self.label, self.layout, slots, self.survey.modules, cache(lambda: self._trace(onnx_model))
-        )
+        return Target(self.label, self.layout, slots, self.survey.modules)
 
-    def assign(self, arrays: Mapping[str, Array]) -> None:
+    def tracer(self) -> Any:
+        """The `Tracer` of the `tracing` module in this adapter's folder."""
+        folder = type(self).__module__.rpartition(".")[0]
+        return importlib.import_module(f"{folder}.tracing").Tracer(self)
+
+    def file_keys(self, path: str | None) -> dict[str, str]:
+        """The names that the model's own loader wants in such a file, in order, each with its key."""
+        parameters = self.survey.parameters.items()
+        return {name: key for key, parameter in parameters for name in (key, *parameter.aliases)}
+
+    def value(self, key: str) -> Array:
+        """A copy of a parameter, in float32 if its own type is narrower."""
+        array = self.to_numpy(self._read(self.survey.parameters[key].handle))
+        assert array is not None
+        return array
+
+    def weights_of(self, path: str) -> list[Array]:
+        """The floating-point values directly under a module."""
+        return [self.value(p.slot.key) for p in self.survey.directly_under(path) if p.slot.dtype.is_float]
+
+    def assign(self, arrays: Mapping[str, Array | Tensor]) -> None:
         """Copy arrays into the slots with those keys: all of them, or none. Other slots keep their values."""
-        self._exchange(arrays)
+        with self.borrowing(arrays) as loan:
+            loan.keep()
 
     @contextmanager
-    def borrowing(self, arrays: Mapping[str, Array]) -> Iterator[None]:
-        """As `assign`, but only for the length of the block."""
-        handles, before = self._exchange(arrays)
-        try:
-            yield
-        finally:
-            self._write(handles, before)
-
-    def _exchange(self, arrays: Mapping[str, Array]) -> tuple[list[Any], list[Any]]:
-        """Gives the handles, and the values that they had."""
+    def borrowing(self, arrays: Mapping[str, Array | Tensor]) -> Iterator[Loan]:
+        """As `assign`, but undone at the end of the block, unless it calls `keep` and raises nothing."""
         known = self.survey.parameters
         if problems := [problem for key, array in arrays.items() if (problem := self._misfit(key, array))]:
             raise ConversionError(*problems)
         handles = [known[key].handle for key in arrays]
         before = [self._read(handle) for handle in handles]
-        after = [
-            self._like(_copy(array, known[key].slot), old)
-            for (key, array), old in zip(arrays.items(), before)
-        ]
+        after = (self._like(_copy(arrays[key], known[key].slot), old) for key, old in zip(arrays, before))
+        is_kept, loan = False, Loan()
         try:
             self._write(handles, after)
-        except BaseException:
-            self._write(handles, before)
-            raise
-        return handles, before
+            yield loan
+            is_kept = loan.is_kept
+        finally:
+            if not is_kept:
+                self._write(handles, before)
+
+    def to_tensors(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
+        """Copies of the inputs, as the framework's arrays, where and as the model wants them."""
+        return {name: self._to_tensor(np.array(widened(array), order="C")) for name, array in arrays.items()}
+
+    @contextmanager
+    def inference(self) -> Iterator[None]:
+        """Calls in this block use inference mode, draw the reference's noise, and leave no trace."""
+        with ExitStack() as stack:
+            self._enter_inference(stack)
+            for owner, name, draw in self._draws() if self._is_noisy else ():
+                stack.enter_context(replaced(owner, name, draw))
+            yield
+
+    @abstractmethod
+    def call(self, tensors: Mapping[str, Any]) -> Any:
+        """Bind the inputs to the model's parameters, and call it."""
+
+    @abstractmethod
+    def signature(self) -> inspect.Signature:
+        """That of the function which takes the inputs."""
+
+    def declared_shapes(self) -> Sequence[Sequence[int | None]]:
+        """The shapes of the inputs, in order, if the model states them."""
+        return ()
+
+    def takes_channels_last(self) -> bool:
+        return self.channels_last
+
+    def results(self, result: Any) -> dict[str, Any]:
+        """The framework's arrays in what a call returned, by their place in it."""
+        return dict(leaves(result, self.is_array))
 
     def run(
         self, inputs: Mapping[str, Array], observe: Callable[[Observation], None] | None = None
@@ -131,25 +158,23 @@ class LiveModel(ABC):
         `observe` hears of each call of a module that owns slots, as the call ends. Raises RunError.
         """
 
-        def arrays(values: Any) -> dict[str, Array]:
-            found = ((place, self._to_numpy(value)) for place, value in leaves(values, self._is_array))
-            return {place: array for place, array in found if array is not None}
-
         def watch(path: str, given: Any) -> Callable[[Any], None]:
             # Copied now, because the module may work in place.
-            first = next(iter(arrays(self._first_array(given)).values()), None)
-            return lambda result: observe and observe(Observation(path, first, list(arrays(result).values())))
+            first = next((self.to_numpy(value) for _, value in leaves(given, self.is_array)), None)
+            return lambda out: observe and observe(Observation(path, first, [*self._arrays(out).values()]))
 
-        try:
-            return arrays(self._forward(inputs, watch if observe else None))
-        except Exception as error:
-            raise self._run_error(inputs, error) from error
+        return self._run(inputs, watch if observe else None, self._arrays)
 
-    def weights_of(self, path: str) -> list[Array]:
-        """The floating-point values directly under a module."""
-        own = self.survey.directly_under(path)
-        values = (self._to_numpy(self._read(p.handle)) for p in own if p.slot.dtype.is_float)
-        return [value for value in values if value is not None]
+    def arithmetic(self, inputs: Mapping[str, Array]) -> set[str]:
+        """The element types that the model and its modules give in a run."""
+        types: set[str] = set()
+
+        def note(result: Any) -> dict[str, Any]:
+            types.update(map(type_name, self.results(result).values()))
+            return {}
+
+        self._run(inputs, lambda _path, _given: note, note)
+        return types
 
     def channels_first(self, path: str, shape: Shape) -> Shape:
         """The shape of a conv's input in ONNX's order. Other modules' shapes stay as they are."""
@@ -158,11 +183,24 @@ class LiveModel(ABC):
             return (shape[0], shape[-1], *shape[1:-1])
         return shape
 
-    def _run_error(self, inputs: Mapping[str, Array], error: Exception) -> RunError:
-        shapes, cause = shapes_of(inputs), cause_of(error)
-        return RunError(f"{self.label} cannot be run on {shapes}: {type(error).__name__}: {cause}")
+    def _run(
+        self, inputs: Mapping[str, Array], watch: Watcher | None, read: Callable[[Any], dict[str, Any]]
+    ) -> dict[str, Any]:
+        try:
+            with self.inference(), ExitStack() as stack:
+                if watch:
+                    stack.enter_context(self._watching(watch))
+                return read(self.call(self.to_tensors(inputs)))
+        except MemoryError:
+            raise
+        except Exception as error:  # The user's code may raise anything.
+            raise run_error(self.label, inputs, error) from error
 
-    def _misfit(self, key: str, array: Array) -> str | None:
+    def _arrays(self, result: Any) -> dict[str, Array]:
+        found = ((place, self.to_numpy(value)) for place, value in self.results(result).items())
+        return {place: array for place, array in found if array is not None}
+
+    def _misfit(self, key: str, array: Array | Tensor) -> str | None:
         if key not in self.survey.parameters:
             return f"{self.label} has no parameter {key!r}{suggestion(key, self.survey.parameters)}"
         slot = self.survey.parameters[key].slot
@@ -173,50 +211,18 @@ class LiveModel(ABC):
             return f"{self.label}: {key!r} is {slot.dtype}{list(slot.shape)}, and cannot take {got}"
         return None
 
-    def _first_array(self, given: Any) -> Any:
-        return next((value for _, value in leaves(given, self._is_array)), None)
+    def _build(self, inputs: Mapping[str, Array]) -> None:  # noqa: B027
+        """Create the parameters, in a framework that waits for the first input."""
 
-    def _trace(self, onnx_model: Model) -> list[Call] | None:
-        try:
-            candidates = arrangements(onnx_model, make_inputs(onnx_model), self.channels_last)
-        except WeightportError:
-            return None
-        for inputs in candidates:
-            for forward in self._ways_to_trace():
-                try:
-                    return self._calls(forward, inputs)
-                except Exception:  # The user's code may raise anything.
-                    continue
-        return None
+    @abstractmethod
+    def is_array(self, value: Any) -> bool: ...
 
-    def _calls(self, forward: Callable[..., Any], inputs: Mapping[str, Array]) -> list[Call]:
-        calls: list[Call] = []
-        numbers: dict[object, int] = {}
-        kept = []  # A freed array's id would be used again.
+    @abstractmethod
+    def to_numpy(self, value: Any) -> Array | None:
+        """A `widened` copy, or None for an array that has no values, as inside a compiled function."""
 
-        def watch(path: str, given: Any) -> Callable[[Any], None]:
-            array = self._first_array(given)
-            kept.append(object() if array is None else array)
-            number = numbers.setdefault(self._identity(kept[-1]), len(numbers))
-            shape = None if array is None else self.channels_first(path, tuple(array.shape))
-            calls.append(Call(path, number, shape))
-            return lambda _: None
-
-        forward(inputs, watch)
-        return calls
-
-    def _ways_to_trace(self) -> Iterator[Callable[[Mapping[str, Array], Watcher], Any]]:
-        """The cheapest first."""
-        yield self._forward
-
-    def _forward_without_data(self, inputs: Mapping[str, Array], watch: Watcher) -> None:
-        """A framework that runs on JAX can make its calls on shapes alone."""
-        import jax
-
-        jax.eval_shape(lambda *arrays: self._forward(dict(zip(inputs, arrays)), watch), *inputs.values())
-
-    def _identity(self, array: Any) -> object:
-        return id(array)
+    @abstractmethod
+    def _to_tensor(self, array: Array) -> Any: ...
 
     @abstractmethod
     def _survey(self) -> Survey: ...
@@ -230,27 +236,45 @@ class LiveModel(ABC):
         """The framework's array on the device of `old`. It may take over the memory of `array`."""
 
     @abstractmethod
-    def _write(self, handles: Sequence[Any], values: Sequence[Any]) -> None: ...
+    def _write(self, handles: Sequence[Any], values: Iterable[Any]) -> None: ...
 
     @abstractmethod
-    def _forward(self, inputs: Mapping[str, Array], watch: Watcher | None) -> Any:
-        """Call the model in inference mode, and leave it as it was."""
+    def _enter_inference(self, stack: ExitStack) -> None: ...
 
     @abstractmethod
-    def _is_array(self, value: Any) -> bool: ...
+    def _draws(self) -> Iterable[tuple[Any, str, Callable[..., Any]]]:
+        """The framework's random functions, each as its owner, its name and what stands in for it."""
 
     @abstractmethod
-    def _to_numpy(self, value: Any) -> Array | None:
-        """A copy, or None for an array that has no values, as inside a compiled function."""
+    def _watching(self, watch: Watcher) -> AbstractContextManager[Any]:
+        """Report the calls of the surveyed modules."""
 
 
-def kind_of(module: Any, classes_by_kind: Mapping[str, Any]) -> str | None:
-    return next((kind for kind, classes in classes_by_kind.items() if isinstance(module, classes)), None)
+def widened(array: Array) -> Array:
+    """Half-precision values as float32. Others stay as they are."""
+    dtype = DTYPES.get(array.dtype.name)
+    return array.astype(np.float32) if dtype and dtype.is_float and dtype.bits < 32 else array
 
 
-def _copy(array: Array, slot: Slot) -> Array:
-    try:
-        with np.errstate(over="raise"):
-            return np.array(array, slot.dtype.numpy(), order="C")
-    except FloatingPointError as error:
-        raise ConversionError(f"the values for {slot.key!r} are too large for {slot.dtype}") from error
+def _copy(source: Array | Tensor, slot: Slot) -> Array:
+    """A lazy tensor arrives piece by piece, so that it is never in memory twice."""
+    copy = np.empty(slot.shape, slot.dtype.numpy())
+    if not isinstance(source, Tensor):
+        _fill(copy, source, slot)
+        return copy
+    flat, start = copy.reshape(-1), 0
+    for piece in source.pieces():
+        part = piece_array(piece, source.dtype).view(source.dtype.numpy())
+        _fill(flat[start : start + part.size], part, slot)
+        start += part.size
+    return copy
+
+
+def _fill(place: Array, values: Array, slot: Slot) -> None:
+    with np.errstate(over="ignore"):
+        np.copyto(place, values, casting="unsafe")
+    if np.can_cast(values.dtype, place.dtype):
+        return
+    lost = np.isfinite(values) & ~np.isfinite(place) if slot.dtype.is_float else place != values
+    if lost.any():
+        raise ConversionError(f"the values for {slot.key!r} are too large for {slot.dtype}")

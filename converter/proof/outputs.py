@@ -1,29 +1,105 @@
-"""Pairs a port's outputs with the ONNX model's, and measures the error."""
+"""Pairs a port's outputs with the ONNX model's."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 
 import numpy as np
 
-from converter.proof.result import OutputCheck
-from converter.tensor import Array
+from converter.errors import MatchError
+from converter.proof.given import Trial
+from converter.tensor import Array, Shape
 
 # A mask's "minus infinity" is often a huge finite number, which must not set the scale.
 _LARGEST_SIGNAL = 1e8
+_MOST_PAIRINGS = 6
+_CACHE = re.compile(r"present([._]|\d|$)")
 
 
-def check_outputs(
-    expected: Mapping[str, Array], actual: Mapping[str, Array], atol: float, rtol: float, may_move: bool
-) -> list[OutputCheck]:
-    """Outputs pair by name, and the rest in order. With `may_move`, their channels may lie elsewhere."""
-    unnamed = (array for place, array in actual.items() if place not in expected)
-    checks = []
-    for name, wanted in expected.items():
-        got = actual[name] if name in actual else next(unnamed, None)
-        checks.append(_check(name, wanted, got, atol, rtol, may_move))
-    return checks
+def output_pairings(
+    expected: Mapping[str, Shape], actual: Mapping[str, Shape], trial: Trial, may_move: bool
+) -> Iterator[dict[str, str]]:
+    """For each ONNX output, its place in the model's result: the likeliest way first.
+
+    With `may_move`, the channels may lie elsewhere. Raises MatchError if an output has no counterpart.
+    """
+    first = likeliest_pairing(expected, actual, trial, may_move)
+    lacking = [
+        name
+        for name, place in first.items()
+        if place not in actual or not _orders(actual[place], expected[name], may_move)
+    ]
+    if lacking:
+        returned = ", ".join(
+            f"{place or 'one array'} {list(shape)}" for place, shape in islice(actual.items(), 8)
+        )
+        raise MatchError(
+            *(
+                f"your model returns nothing that fits the output {name!r} {list(expected[name])}; "
+                f"it returns {returned or 'no array'}"
+                for name in lacking
+            ),
+            advice_on_outputs([name for name in first if name not in lacking]),
+        )
+    return islice(_alternatives(first, expected, actual, may_move), _MOST_PAIRINGS)
+
+
+def likeliest_pairing(
+    expected: Mapping[str, Shape], actual: Mapping[str, Shape], trial: Trial, may_move: bool
+) -> dict[str, str]:
+    """By name, and the rest in order. What nothing fits gets a place that is left, or else its own name."""
+    chosen = [trial.outputs] if isinstance(trial.outputs, str) else trial.outputs
+    names = [name for name in expected if not chosen or name in chosen or name.rpartition(".")[0] in chosen]
+    pairing = {name: name for name in names if name in actual}
+    free = dict.fromkeys(place for place in actual if place not in expected)
+    for name in names:
+        fitting = (place for place in free if _orders(actual[place], expected[name], may_move))
+        if name not in pairing and (place := next(fitting, None)) is not None:
+            pairing[name] = place
+            del free[place]
+    needed = [name for name in names if name in pairing or chosen or not _CACHE.match(name)] or names
+    left = iter(free)
+    return {name: pairing[name] if name in pairing else next(left, name) for name in needed}
+
+
+def advice_on_outputs(paired: Sequence[str]) -> str:
+    flags = " ".join(f"--outputs {shlex.quote(name)}" for name in paired if not _CACHE.match(name))
+    return f"to compare only some of the ONNX outputs, name them: {flags or '--outputs NAME'}"
+
+
+def _alternatives(
+    first: dict[str, str], expected: Mapping[str, Shape], actual: Mapping[str, Shape], may_move: bool
+) -> Iterator[dict[str, str]]:
+    """One output at a time takes another place that fits, and whichever had that place gets its own."""
+    yield first
+    owners, seen = {place: name for name, place in first.items()}, [first]
+    for name, own in first.items():
+        for place, shape in actual.items() if name not in actual and not _CACHE.match(name) else ():
+            if place not in expected and _orders(shape, expected[name], may_move):
+                other = first | ({owners[place]: own} if place in owners else {}) | {name: place}
+                if other not in seen and all(
+                    _orders(actual[p], expected[n], may_move) for n, p in other.items()
+                ):
+                    seen.append(other)
+                    yield other
+
+
+def aligned(array: Array, shape: Shape, may_move: bool) -> list[Array]:
+    """The ways to give a port's output that shape."""
+    return [array.transpose(order).reshape(shape) for order in _orders(array.shape, shape, may_move)]
+
+
+def _orders(given: Shape, wanted: Shape, may_move: bool) -> list[tuple[int, ...]]:
+    axes = tuple(range(len(given)))
+    orders = [axes]
+    if may_move and len(axes) > 2:
+        orders += dict.fromkeys([(0, axes[-1], *axes[1:-1]), (0, *axes[2:], 1)])
+    lengths = [length for length in wanted if length != 1]
+    return [order for order in orders if [given[axis] for axis in order if given[axis] != 1] == lengths]
 
 
 def axis_orders(array: Array) -> list[Array]:
@@ -32,29 +108,23 @@ def axis_orders(array: Array) -> list[Array]:
 
 
 def scale_of(array: Array) -> float:
-    magnitudes = np.abs(array.astype(np.float64))
+    magnitudes = np.abs(_real(array))
     return float(np.max(magnitudes, initial=0, where=magnitudes < _LARGEST_SIGNAL))
 
 
-def largest_error(expected: Array, actual: Array) -> float:
+def errors_of(expected: Array, actual: Array) -> Array:
     """Equal infinities agree. A NaN agrees with nothing."""
-    a, b = expected.astype(np.float64), actual.astype(np.float64)
     with np.errstate(invalid="ignore", over="ignore"):
-        error = float(np.max(np.abs(a - b), initial=0, where=a != b))
-    return math.inf if math.isnan(error) else error
+        errors = np.asarray(np.abs(_real(expected) - _real(actual)))
+    if not np.isfinite(errors).all():
+        errors[np.isnan(errors)] = math.inf
+        errors[expected == actual] = 0
+    return errors
 
 
-def _check(
-    name: str, wanted: Array, got: Array | None, atol: float, rtol: float, may_move: bool
-) -> OutputCheck:
-    scale = scale_of(wanted)
-    allowed = 0.0 if wanted.dtype.kind in "biu" else atol + rtol * scale
-    failed = OutputCheck(name, wanted.shape, math.inf, scale, allowed)
-    if got is None:
-        return failed._replace(problem="your model returns nothing for it")
-    fitting = [array for array in (axis_orders(got) if may_move else [got]) if array.shape == wanted.shape]
-    if not fitting:
-        return failed._replace(problem=f"your model returns the shape {list(got.shape)}")
-    if np.isnan(wanted).any():
-        return failed._replace(problem="the ONNX model itself gives NaN on these inputs; supply others")
-    return failed._replace(error=min(largest_error(wanted, array) for array in fitting))
+def largest_error(expected: Array, actual: Array) -> float:
+    return float(np.max(errors_of(expected, actual), initial=0))
+
+
+def _real(array: Array) -> Array:
+    return array.astype(np.promote_types(array.dtype, np.float32), copy=False)

@@ -1,82 +1,162 @@
-"""Runs the ONNX model in onnxruntime."""
+"""What a port is compared with: the ONNX model, run in onnxruntime."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from converter.errors import ModelError, import_extra
+from converter.errors import ModelError
+from converter.graph import FloatGraph, Value
 from converter.proof.failures import cause_of, shapes_of
+from converter.proof.noise import draws_noise, with_fixed_noise
+from converter.proof.roles import Role, roles_of
 from converter.reader import Model
 from converter.tensor import Array
 from converter.tensor.stored import map_file
+
+if TYPE_CHECKING:
+    from converter.proof.runtime import Session
 
 _FATAL_ONLY = 4
 _ADVICE = "\nIf it needs other inputs, give them with --shape or --inputs."
 
 
-def run_outputs(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    arrays: dict[str, Array] = {}
-    for name, value in _run(model, inputs, ()).items():
-        parts = (
-            {f"{name}.{i}": part for i, part in enumerate(value)} if type(value) is list else {name: value}
-        )
-        if not all(map(_is_real_array, parts.values())):
-            raise ModelError(
-                f"{model.label}: output {name!r} is not made of real numbers, so cannot be compared"
+class Reference:
+    """Runs the file itself where that is exact, and otherwise its float graph.
+
+    Attributes:
+        graph: the float graph, with fixed noise in the place of its random operations.
+        replaced: other values for some constants. If there are any, the float graph is the reference.
+    """
+
+    def __init__(self, model: Model, graph: FloatGraph) -> None:
+        self.model = model
+        self.is_noisy = draws_noise(graph)
+        self.graph = with_fixed_noise(graph) if self.is_noisy else graph
+        self.replaced: dict[Value, Array] = {}
+        self._can_open_file = True
+        self._file: Any = None
+        self._session: Session | None = None
+        self._session_replaced: dict[Value, Array] = {}
+        self._last: tuple[Mapping[str, Array], dict[str, Array]] | None = None
+
+    @cached_property
+    def roles(self) -> dict[str, Role]:
+        return roles_of(self.graph)
+
+    @property
+    def runs_the_file(self) -> bool:
+        return self.graph.is_exact and self._can_open_file and not (self.replaced or self.is_noisy)
+
+    def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """The outputs by name; the parts of a sequence are `name.0` and so on. Raises ModelError."""
+        if not _are_identical(self.replaced, self._session_replaced):
+            self.close()
+            self._session_replaced = dict(self.replaced)
+        if self._last and _are_identical(self._last[0], feed):
+            return self._last[1]
+        outputs = self.run_file(feed) if self.runs_the_file else None
+        if outputs is None:
+            self._session = self._session or self.session(self.graph, self.graph.outputs)
+            outputs = self.outputs_of(self._session, feed)
+        self._last = dict(feed), outputs
+        return outputs
+
+    def run_file(self, feed: Mapping[str, Array]) -> dict[str, Array] | None:
+        """The outputs of the file as it is, or None if onnxruntime cannot give them."""
+        if self._file is None and self._can_open_file:
+            self._file = _opened(self.model)
+            self._can_open_file = self._file is not None
+        results = None
+        with suppress(Exception):  # The float graph then runs instead, or says what is wrong.
+            results = self._file and self._file.run(None, dict(feed))
+        return self._named(results) if results else None
+
+    def session(self, graph: FloatGraph, outputs: Sequence[Value]) -> Session:
+        """For this float graph, or for a rewritten copy."""
+        from converter.proof.runtime import Session
+
+        return Session(graph, graph.main.ops, outputs, dict(self.replaced))
+
+    def outputs_of(self, session: Session, feed: Mapping[str, Array]) -> dict[str, Array]:
+        return self._named(self._results(session, feed))
+
+    def inner_values(self, feed: Mapping[str, Array]) -> dict[str, Array]:
+        """The inputs, and every numeric value of the main graph that depends on them, by name."""
+        computed = dict.fromkeys(self.graph.inputs)
+        for op in self.graph.main.ops:
+            if any(value in computed for value in op.reads()):
+                computed |= dict.fromkeys(value for value in op.outputs if value.name)
+        results = self._results(self.session(self.graph, list(computed)), feed)
+        return {value.name: array for value, array in zip(computed, results) if _is_real_array(array)}
+
+    def close(self) -> None:
+        """Free the sessions. Another run makes them anew."""
+        self._file = self._session = self._last = None
+
+    def _results(self, session: Session, feed: Mapping[str, Array]) -> list[Any]:
+        try:
+            return session.run({value: feed[value.name] for value in self.graph.inputs})
+        except ModelError as error:
+            if error.__cause__ is None or not isinstance(error.__cause__, Exception):
+                raise
+            problem = f"onnxruntime cannot run it on {shapes_of(feed)}: {cause_of(error.__cause__)}"
+            raise ModelError(f"{self.model.label}: {problem}{_ADVICE}") from error.__cause__
+
+    def _named(self, results: Sequence[Any]) -> dict[str, Array]:
+        arrays: dict[str, Array] = {}
+        for output, value in zip(self.model.outputs, results):
+            name = output.name
+            parts = (
+                {f"{name}.{i}": part for i, part in enumerate(value)}
+                if type(value) is list
+                else {name: value}
             )
-        arrays |= parts
-    return arrays
+            # Labels as text and the like cannot be compared. A pairing says so, unless they are left out.
+            arrays |= {
+                place: part if _is_real_array(part) else np.empty(np.shape(part), object)
+                for place, part in parts.items()
+            }
+        return arrays
 
 
-def run_inner_values(model: Model, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """The inputs, and every numeric value of the main graph that depends on them."""
-    computed = dict.fromkeys(inputs)
-    for node in model.topological_order():
-        if any(name in computed for name in node.reads()):
-            computed |= dict.fromkeys(filter(None, node.outputs))
-    visible = {*inputs, *(output.name for output in model.outputs)}
-    values = {**inputs, **_run(model, inputs, [name for name in computed if name not in visible])}
-    return {name: value for name, value in values.items() if _is_real_array(value)}
+def _are_identical(a: Mapping[Any, Array], b: Mapping[Any, Array]) -> bool:
+    return len(a) == len(b) and all(b.get(key) is array for key, array in a.items())
 
 
 def _is_real_array(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
 
-def _run(model: Model, inputs: Mapping[str, Array], exposed: Sequence[str]) -> dict[str, Any]:
-    runtime = import_extra("onnxruntime", "onnxruntime", "verifying")
+def _opened(model: Model) -> Any:
+    import onnxruntime
+
     paths = model.check_files()
-    options = runtime.SessionOptions()
+    options = onnxruntime.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     # The graph as written is the truth: some optimisations approximate.
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    data, folder = model.data, model.folder
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    # One run does not repay a second copy of the weights, and idle threads would slow the other model.
+    options.add_session_config_entry("session.disable_prepacking", "1")
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.enable_cpu_mem_arena = False
     source: str | bytes
-    if model.path and not exposed and not isinstance(data, bytes):
+    if model.path and not isinstance(model.data, bytes):
         source = model.path
     else:
-        source = bytes(data) + _more_outputs(exposed)
-        if folder and (locations := model.external_locations):
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        source = bytes(model.data)
+        if model.folder and (locations := model.external_locations):
+            options.add_session_config_entry(
+                "session.model_external_initializers_file_folder_path", model.folder
+            )
             # Given only a folder, onnxruntime refuses the links of the Hugging Face cache.
             files = [np.frombuffer(map_file(path), np.uint8) for path in paths[-len(locations) :]]
             options.add_external_initializers_from_files_in_memory(locations, files, [f.size for f in files])
     try:
-        session = runtime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
-        return dict(zip((output.name for output in session.get_outputs()), session.run(None, dict(inputs))))
-    except Exception as error:  # onnxruntime's errors have no common base.
-        shapes, cause = shapes_of(inputs), cause_of(error)
-        raise ModelError(f"{model.label}: onnxruntime cannot run it on {shapes}: {cause}{_ADVICE}") from error
-
-
-def _more_outputs(names: Sequence[str]) -> bytes:
-    """Protobuf merges messages that follow one another, so the model need not be parsed."""
-    if not names:
-        return b""
-    onnx = import_extra("onnx", "onnxruntime", "verifying")
-    graph = onnx.GraphProto(output=[onnx.ValueInfoProto(name=name) for name in names])
-    encoded: bytes = onnx.ModelProto(graph=graph).SerializeToString()
-    return encoded
+        return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+    except Exception:  # onnxruntime's errors have no common base.
+        return None

@@ -5,19 +5,25 @@ import sys
 import numpy as np
 import pytest
 import torch
-from onnx import TensorProto, helper
 from torch import nn
 
 import converter
 from converter.frameworks.adapting import adapt
+from converter.proof.inputs import Feed
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 
 
-def onnx_taking(*shape):
-    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, shape) for name in "xy")
-    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "g", [x], [y])
-    return converter.load(helper.make_model(graph).SerializeToString())
+def built(model, *shape):
+    live, arrays = adapt(model), {"x": np.ones(shape, "f4")}
+    live.build(Feed(arrays, arrays))
+    return live
+
+
+def called(live, *shape):
+    calls = []
+    live.run({"x": np.ones(shape, "f4")}, calls.append)
+    return [call.path for call in calls]
 
 
 def forward(self, x):
@@ -71,9 +77,9 @@ def snapshot(live):
 
 
 @every_layout
-def test_description_and_trace(layout):
-    live = adapt(build(layout))
-    target = live.describe(onnx_taking(2, 4))
+def test_description_and_calls(layout):
+    live = built(build(layout), 2, 4)
+    target = live.describe()
     assert live.layout == target.layout == layout
     shared = "tied" if "tied" in target.modules else "zeta"
     assert [(path, module.kind) for path, module in target.modules.items()] == [
@@ -83,24 +89,24 @@ def test_description_and_trace(layout):
     ]
     assert len([slot for slot in target.slots if not slot.optional]) == 8
     before = snapshot(live)
-    assert [call[:2] for call in target.trace()] == [("alpha", 0), (shared, 0), (shared, 0), ("norm", 1)]
-    live.run({"x": np.ones((2, 4), "f4")})
+    assert called(live, 2, 4) == ["alpha", shared, shared, "norm"]
     assert np.array_equal(snapshot(live), before)
     assert getattr(live.model, "training", True)
-    assert live.describe(onnx_taking(2, 5)).trace() is None
+    with pytest.raises(converter.ConfigError, match=r"Net cannot be run on x \[2, 5\]"):
+        called(live, 2, 5)
 
 
 @every_layout
 @pytest.mark.parametrize("half", [False, True])
 def test_assign_copies_and_keeps_types(layout, half):
-    live = adapt(build(layout, half))
-    slots = live.describe(onnx_taking(2, 4)).slots
+    live = built(build(layout, half), 2, 4)
+    slots = live.describe().slots
     arrays = {slot.key: np.full(slot.shape, 0.5, "f4") for slot in slots if not slot.optional}
     live.assign(arrays)
     for array in arrays.values():
         array[...] = 9
     assert (snapshot(live) == 0.5).all()
-    assert adapt(live.model).describe(onnx_taking(2, 4)).slots == slots
+    assert adapt(live.model).describe().slots == slots
     assert slots[0].dtype == ("bfloat16" if half else "float32")
     (output,) = live.run({"x": np.ones((2, 4), "f4")}).values()
     assert np.allclose(output.astype("f4"), 7 / 0.5**0.5 * 0.5 + 0.5, rtol=1e-2)
@@ -108,8 +114,8 @@ def test_assign_copies_and_keeps_types(layout, half):
 
 @every_layout
 def test_assign_is_all_or_nothing(layout, monkeypatch):
-    live = adapt(build(layout))
-    slots = live.describe(onnx_taking(2, 4)).slots
+    live = built(build(layout), 2, 4)
+    slots = live.describe().slots
     before, good = snapshot(live), {slot.key: np.full(slot.shape, 3, "f4") for slot in slots[:2]}
     with pytest.raises(converter.ConversionError, match=r"cannot take float32\[9\]\n.*no parameter 'extra'"):
         live.assign({**good, slots[2].key: np.ones(9, "f4"), "extra": np.ones(1, "f4")})
@@ -117,7 +123,7 @@ def test_assign_is_all_or_nothing(layout, monkeypatch):
 
     def interrupted(handles, values):
         monkeypatch.undo()
-        write(handles[:1], values[:1])
+        write(handles[:1], [next(iter(values))])
         raise KeyboardInterrupt
 
     monkeypatch.setattr(live, "_write", interrupted)
@@ -131,7 +137,7 @@ def test_overflow_is_refused_and_buffers_are_optional():
     model = nn.Sequential(model)
     model.register_buffer("table", torch.ones(2))
     live = adapt(model)
-    slots = live.describe(onnx_taking(2, 1)).slots
+    slots = live.describe().slots
     assert [slot.key for slot in slots] == list(model.state_dict())
     assert [slot.key for slot in slots if slot.optional] == ["table", "0.num_batches_tracked"]
     with pytest.raises(converter.ConversionError, match="too large for float16"):
@@ -143,22 +149,24 @@ def test_keras_recurrent_and_attention_names():
     layers, x = keras.layers, keras.Input((5, 4))
     y = layers.Bidirectional(layers.LSTM(2), name="both")(layers.GRU(4, return_sequences=True, name="gru")(x))
     z = layers.MultiHeadAttention(2, 2, name="attention")(x, layers.GroupNormalization(-1, name="each")(x))
-    target = adapt(keras.Model(x, [y, z])).describe(onnx_taking(1, 5, 4))
+    live = adapt(keras.Model(x, [y, z]))
+    target = live.describe()
     names = {slot.name for slot in target.slots}
     assert {"gru.kernel", "both.backward.recurrent_kernel", "attention.query_dense.kernel"} <= names
     kinds = {path: module.kind for path, module in target.modules.items()}
     assert (kinds["both"], kinds["each"], kinds["attention.key_dense"]) == ("lstm", "instance_norm", "linear")
-    assert {call.path for call in target.trace()} == set(kinds)
+    assert set(called(live, 1, 5, 4)) == set(kinds)
 
 
 def test_an_nnx_cell_is_one_module():
     nnx = pytest.importorskip("flax.nnx")
     model = nnx.Sequential(nnx.RNN(nnx.OptimizedLSTMCell(4, 3, rngs=nnx.Rngs(0))))
-    target = adapt(model).describe(onnx_taking(1, 5, 4))
+    live = adapt(model)
+    target = live.describe()
     assert {path: (m.kind, m.variant) for path, m in target.modules.items()} == {
         "layers.0.cell": ("lstm", "optimized")
     }
-    assert {call.path for call in target.trace()} == {"layers.0.cell"}
+    assert set(called(live, 1, 5, 4)) == {"layers.0.cell"}
 
 
 def test_other_objects_are_refused_without_importing_a_framework():
@@ -168,5 +176,3 @@ def test_other_objects_are_refused_without_importing_a_framework():
         "except converter.ConfigError: print({'torch', 'keras', 'jax', 'mlx'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
-    with pytest.raises(converter.ConfigError, match="linen"):
-        adapt(pytest.importorskip("flax.linen").Dense(2))

@@ -12,6 +12,7 @@ from converter.api.verify import verify
 from converter.frameworks.adapting import adapt
 from converter.layers import Layer, find_layers
 from converter.mapping.target import Module
+from converter.proof.inputs import Feed
 from converter.proof.settings import differences
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -59,7 +60,9 @@ def test_conv_differences_agree_with_the_outputs(layout, op, size):
     for model in targets(layout, transposed):
         for settings in ONNX_SETTINGS + [{"pads": [1, 1], "output_padding": [1]}] * transposed:
             source, live = onnx_conv(op, size, **settings), adapt(model)
-            target = live.describe(source)
+            arrays = {"x": np.ones((1, size, 1), "f4")}
+            live.build(Feed(arrays, arrays))
+            target = live.describe()
             live.assign({slot.key: KERNEL.reshape(slot.shape) for slot in target.slots})
             found = differences(find_layers(source).layers[0], target.modules[""])
             assert bool(verify(source, model)) == (not found), (settings, target.modules, found)

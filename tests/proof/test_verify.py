@@ -14,7 +14,9 @@ from torch import nn
 import converter
 from converter.api.verify import verify
 from converter.frameworks.adapting import adapt
-from converter.proof.inputs import make_inputs
+from converter.graph import build_graph
+from converter.proof.inputs import Trial, candidate_feeds
+from converter.proof.reference import Reference
 from tests.zoo import ARCHITECTURES
 from tests.zoo.export import export, randomised_source
 
@@ -69,6 +71,11 @@ def shared_port(request, tmp_path_factory):
 def port(shared_port):
     yield shared_port
     example(shared_port.layout).load(shared_port.model, shared_port.weights)
+
+
+def first_feed(path, model, **options):
+    source = converter.load(path)
+    return next(candidate_feeds(Reference(source, build_graph(source)), adapt(model), Trial(**options)))
 
 
 def nodes(op_type):
@@ -156,7 +163,8 @@ def test_each_architecture_passes_and_its_last_damaged_matrix_is_named(name, tmp
     result = verify(path, model)
     assert result, result
     assert all(module.training for module in model.modules())
-    calls = adapt(model).describe(converter.load(path)).trace()
+    calls = []
+    adapt(model).run(first_feed(path, model).ported, calls.append)
     kinds = (nn.Linear, nn.Conv1d, nn.Conv2d)
     victim = [call.path for call in calls if isinstance(model.get_submodule(call.path), kinds)][-1]
     model.get_submodule(victim).weight.data *= 1.5
@@ -190,7 +198,7 @@ def tagger(tmp_path):
 
 
 def test_seeded_tokens_are_valid_and_symbols_agree(tagger):
-    inputs = make_inputs(converter.load(tagger), shapes={"tokens": (3, 50)})
+    inputs = first_feed(tagger, Tagger(), shapes={"tokens": (3, 50)}).onnx
     assert set(inputs["tokens"].flat) == set(range(5))
     assert np.array_equal(inputs["mask"], np.ones((3, 50)))
 

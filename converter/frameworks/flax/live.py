@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import inspect
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from flax.traverse_util import unflatten_dict
 
-from converter.frameworks import convs
+from converter.frameworks.flax.arrays import JaxModel
+from converter.frameworks.flax.convs import conv_attributes
 from converter.layers.layer import CONVS, RECURRENT
-from converter.layers.padding import extents
 from converter.mapping.target import Module
-from converter.proof.calling import Watcher, bind, joined, watching_classes
-from converter.proof.live import LiveModel, Survey, kind_of
-from converter.tensor import Array
+from converter.proof.calling import Watcher, bind, inference_keywords, joined, replaced, watching_classes
+from converter.proof.survey import Survey, kind_of
 
 _KINDS = {
     "conv": nnx.Conv,
@@ -39,10 +38,28 @@ _CONTAINERS = tuple(getattr(nnx, name) for name in ("List", "Dict") if hasattr(n
 _PATH = "weightport_path"
 
 
-class FlaxModel(LiveModel):
+class FlaxModel(JaxModel):
     """A parameter's handle is its path, as a tuple."""
 
     layout = "flax"
+    _is_watched = False
+
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.model)
+
+    def call(self, tensors: Mapping[str, Any], state: Mapping[str, Any] | None = None) -> Any:
+        """The arrays in `state` stand in for the parameters with those keys."""
+        # A clone shares the arrays, and takes every change of mode and state.
+        clone = nnx.clone(self.model)
+        clone.eval()
+        if state:
+            known = self.survey.parameters
+            nnx.update(clone, unflatten_dict({known[key].handle: value for key, value in state.items()}))
+        for steps, module in nnx.iter_graph(clone) if self._is_watched else ():
+            if joined(*steps) in self.survey.objects:
+                setattr(module, _PATH, joined(*steps))
+        args, kwargs = bind(self.signature(), tensors)
+        return clone(*args, **inference_keywords(self.signature()) | kwargs)
 
     def _survey(self) -> Survey:
         found = []
@@ -68,32 +85,18 @@ class FlaxModel(LiveModel):
     def _read(self, handle: Any) -> Any:
         return _value(_follow(self.model, handle))
 
-    def _like(self, array: Array, old: Any) -> Any:
-        return jax.device_put(array, old.sharding if getattr(old, "committed", False) else None)
-
-    def _write(self, handles: Sequence[Any], values: Sequence[Any]) -> None:
+    def _write(self, handles: Sequence[Any], values: Iterable[Any]) -> None:
         nnx.update(self.model, unflatten_dict(dict(zip(handles, values))))
 
-    def _forward(self, inputs: Mapping[str, Any], watch: Watcher | None) -> Any:
-        # A clone shares the arrays, and takes every change of mode and state.
-        clone = nnx.clone(self.model)
-        clone.eval()
-        for steps, module in nnx.iter_graph(clone):
-            if watch and joined(*steps) in self.survey.objects:
-                setattr(module, _PATH, joined(*steps))
-        args, kwargs = bind(clone, {name: jnp.asarray(array) for name, array in inputs.items()})
-        with watching_classes(self.survey.objects.values(), lambda m: getattr(m, _PATH, None), watch):
-            return clone(*args, **kwargs)
+    @contextmanager
+    def _watching(self, watch: Watcher) -> Iterator[None]:
+        modules = self.survey.objects.values()
+        with replaced(self, "_is_watched", True), watching_classes(modules, _path_of, watch):
+            yield
 
-    def _ways_to_trace(self) -> Iterator[Callable[[Mapping[str, Array], Watcher], Any]]:
-        yield self._forward_without_data
-        yield self._forward
 
-    def _is_array(self, value: Any) -> bool:
-        return isinstance(value, jax.Array | np.ndarray)
-
-    def _to_numpy(self, value: Any) -> Array | None:
-        return None if isinstance(value, jax.core.Tracer) else np.asarray(value)
+def _path_of(module: Any) -> str | None:
+    return getattr(module, _PATH, None)
 
 
 def _members(node: Any) -> Mapping[str, Any]:
@@ -119,7 +122,8 @@ def _describe(module: Any) -> Module:
     kind = kind_of(module, _KINDS)
     if kind in CONVS:
         variant = "transpose_kernel" if getattr(module, "transpose_kernel", False) else None
-        return Module(kind, _conv_attributes(module, kind == "conv_transpose"), variant)
+        kernel = module.kernel_shape[:-2]
+        return Module(kind, conv_attributes(module, kernel, kind == "conv_transpose"), variant)
     if kind == "group_norm":
         return Module(kind, {"epsilon": module.epsilon, "groups": module.num_groups})
     if kind and kind.endswith("_norm"):
@@ -127,22 +131,3 @@ def _describe(module: Any) -> Module:
     if kind == "gru":
         return Module(kind, {"linear_before_reset": 1})
     return Module(kind, variant="optimized" if isinstance(module, nnx.OptimizedLSTMCell) else None)
-
-
-def _conv_attributes(module: Any, transposed: bool) -> dict[str, Any]:
-    kernel, padding = module.kernel_shape[:-2], module.padding
-    rank = len(kernel)
-    group = getattr(module, "feature_group_count", 1)
-    attributes = convs.geometry(rank, module.strides, module.kernel_dilation, group)
-    spans = extents(kernel, attributes["dilations"])
-    if not transposed:
-        attributes["input_dilations"] = convs.per_axis(module.input_dilation, rank)
-    if not isinstance(padding, str):
-        edges = [convs.per_axis(edge, 2) for edge in convs.per_axis(padding, rank)]
-    elif transposed and padding.upper() in ("SAME", "VALID"):
-        edges = [convs.transposed_edges(padding, *axis) for axis in zip(spans, attributes["strides"])]
-    else:
-        return attributes | convs.named_padding(padding, spans)
-    if transposed:
-        return attributes | convs.transposed_padding(edges, spans)
-    return attributes | {"pads": tuple(edge[side] for side in (0, 1) for edge in edges)}

@@ -3,93 +3,77 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
 import numpy as np
-from keras import layers
 
-from converter.errors import ConfigError, WeightportError
-from converter.frameworks import convs
-from converter.layers.layer import CONVS
-from converter.layers.padding import extents
-from converter.mapping.target import Module
-from converter.proof.calling import Watcher, bind, joined, leaves, replaced
-from converter.proof.inputs import arrangements, make_inputs
-from converter.proof.live import LiveModel, Survey, kind_of
-from converter.reader import Model
+from converter.errors import ConfigError, ConversionError
+from converter.frameworks.keras.files import legacy_names, native_names
+from converter.frameworks.keras.survey import survey_of, walk
+from converter.proof import noise
+from converter.proof.calling import Watcher, bind, replaced
+from converter.proof.failures import run_error
+from converter.proof.live import LiveModel, widened
+from converter.proof.survey import Survey
 from converter.tensor import Array
-from converter.text import Namer
-
-_DEPTHWISE = (layers.DepthwiseConv1D, layers.DepthwiseConv2D)
-_SEPARABLE = (layers.SeparableConv1D, layers.SeparableConv2D)
-_KINDS = {
-    "conv": (layers.Conv1D, layers.Conv2D, layers.Conv3D, *_DEPTHWISE),
-    "conv_transpose": (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose),
-    "linear": (layers.Dense, layers.EinsumDense),
-    "batch_norm": layers.BatchNormalization,
-    "layer_norm": layers.LayerNormalization,
-    "group_norm": layers.GroupNormalization,
-    "rms_norm": getattr(layers, "RMSNormalization", ()),
-    "prelu": layers.PReLU,
-    "embedding": layers.Embedding,
-    "lstm": layers.LSTMCell,
-    "gru": layers.GRUCell,
-    "rnn": layers.SimpleRNNCell,
-}
+from converter.text import listed
 
 
 class KerasModel(LiveModel):
     """A parameter's handle is its variable."""
 
     layout = "keras"
+    # A layer that no call reaches stays unbuilt.
+    _was_called = False
 
-    def build(self, onnx_model: Model, inputs: Mapping[str, Array] | None = None) -> None:
-        if all(layer.built for _, layer in _walk(self.model, "", set())):
+    @property
+    def is_built(self) -> bool:
+        return all(layer.built for _, layer in walk(self.model, "", set()))
+
+    def _build(self, inputs: Mapping[str, Array]) -> None:
+        if self._was_called or self.is_built:
             return
-        was_built = self.model.built
         try:
-            given = inputs or make_inputs(onnx_model)
-            first = arrangements(onnx_model, given, self._takes_channels_last())[0]
-            try:
-                self._call(first)
-            except Exception as error:
-                raise self._run_error(first, error) from error
-        except WeightportError as error:
-            if not was_built:
-                advice = "call it once on an input first"
-                raise ConfigError(f"{self.label} is not built; {advice}. {error}") from error
-        vars(self).pop("survey", None)
+            self.call(self.to_tensors(inputs))
+            self._was_called = True
+        except Exception as error:  # The user's code may raise anything.
+            raise run_error(self.label, inputs, error) from error
+        finally:
+            vars(self).pop("survey", None)
 
-    def _takes_channels_last(self) -> bool:
-        formats = (getattr(layer, "data_format", None) for _, layer in _walk(self.model, "", set()))
+    def file_keys(self, path: str | None) -> dict[str, str]:
+        name = (path or ".weights.h5").lower()
+        if not name.endswith((".h5", ".hdf5")):
+            return super().file_keys(path)
+        if not isinstance(self.model, keras.Model):
+            raise ConfigError(f"{self.label} is a layer, which loads no file; wrap it in a keras.Model")
+        variables = native_names(self.model) if name.endswith(".weights.h5") else legacy_names(self.model)
+        keys = {id(parameter.handle): key for key, parameter in self.survey.parameters.items()}
+        if strange := [name for name, variable in variables.items() if id(variable) not in keys]:
+            raise ConversionError(
+                f"{self.label} saves {listed(strange)}, which is none of its weights; "
+                "fill the model with converter.load_into, and save it yourself"
+            )
+        return {name: keys[id(variable)] for name, variable in variables.items()}
+
+    def declared_shapes(self) -> Sequence[Sequence[int | None]]:
+        return [tuple(value.shape) for value in _declared_inputs(self.model)]
+
+    def takes_channels_last(self) -> bool:
+        formats = (getattr(layer, "data_format", None) for _, layer in walk(self.model, "", set()))
         return next(filter(None, formats), "channels_last") == "channels_last"
 
     def _survey(self) -> Survey:
         if not self.model.built:
             raise ConfigError(f"{self.label} is not built; call it once on an input first")
-        survey, seen = Survey(), set()
-        namer = Namer(survey.parameters)
-        for path, layer in _walk(self.model, "", set()):
-            if isinstance(layer, _SEPARABLE):
-                _add_separable(survey, path, layer)
-                continue
-            for name, variable in _own_variables(layer):
-                if id(variable) not in seen:
-                    seen.add(id(variable))
-                    kind = survey.add_module(path, layer, _describe).kind
-                    is_buffer = not kind and layer.trainable and not variable.trainable
-                    optional = is_buffer and not name.startswith("moving_")
-                    survey.add(namer.distinct(joined(path, name)), variable, variable, optional)
-        return survey
+        return survey_of(self.model)
 
     def _read(self, handle: Any) -> Any:
         # Only JAX replaces a variable's array; the other backends write into it.
-        return (
-            handle.value if keras.backend.backend() == "jax" else np.array(keras.ops.convert_to_numpy(handle))
-        )
+        return handle.value if keras.backend.backend() == "jax" else _array(handle.value)
 
     def _like(self, array: Array, old: Any) -> Any:
         if keras.backend.backend() == "jax" and getattr(old, "committed", False):
@@ -98,55 +82,99 @@ class KerasModel(LiveModel):
             return jax.device_put(array, old.sharding)
         return array
 
-    def _write(self, handles: Sequence[Any], values: Sequence[Any]) -> None:
+    def _write(self, handles: Sequence[Any], values: Iterable[Any]) -> None:
         for variable, value in zip(handles, values):
-            variable.assign(value)
+            # The PyTorch backend takes no bfloat16 array from numpy.
+            variable.assign(widened(value) if keras.backend.backend() == "torch" else value)
 
-    def _forward(self, inputs: Mapping[str, Any], watch: Watcher | None) -> Any:
-        with ExitStack() as stack, keras.StatelessScope():
+    def _enter_inference(self, stack: ExitStack) -> None:
+        stack.enter_context(keras.StatelessScope())
+        if keras.backend.backend() == "torch":
+            import torch
+
+            stack.enter_context(torch.no_grad())
+
+    def _draws(self) -> Iterable[tuple[Any, str, Callable[..., Any]]]:
+        def normal(
+            shape: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = None, seed: Any = None
+        ) -> Any:
+            return keras.ops.convert_to_tensor(noise.normal(shape), dtype) * stddev + mean
+
+        def uniform(
+            shape: Any, minval: Any = 0.0, maxval: Any = 1.0, dtype: Any = None, seed: Any = None
+        ) -> Any:
+            return keras.ops.convert_to_tensor(noise.uniform(shape), dtype) * (maxval - minval) + minval
+
+        return [(keras.random, "normal", normal), (keras.random, "uniform", uniform)]
+
+    @contextmanager
+    def _watching(self, watch: Watcher) -> Iterator[None]:
+        with ExitStack() as stack:
             # A separable conv is watched twice, and the wrapper that is put on last reports first.
             for path, layer in reversed(self.survey.objects.items()):
-                if watch:
-                    stack.enter_context(replaced(layer, "call", _watched(layer.call, path, watch)))
-            return self._call(inputs)
+                stack.enter_context(replaced(layer, "call", _watched(layer.call, path, watch)))
+            yield
 
-    def _call(self, inputs: Mapping[str, Any]) -> Any:
-        tensors = {name: keras.ops.convert_to_tensor(array) for name, array in inputs.items()}
+    def signature(self) -> inspect.Signature:
+        if isinstance(self.model, keras.Function):
+            # Its `call` takes one structure, whose parts have names of their own.
+            names = [
+                name if name.isidentifier() else f"input_{i}" for i, name in enumerate(self._input_names())
+            ]
+            kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+            return inspect.Signature([inspect.Parameter(name, kind) for name in dict.fromkeys(names)])
+        return inspect.signature(type(self.model).call.__get__(self.model))
+
+    def _input_names(self) -> list[str]:
+        declared = self.model.input
+        return list(declared) if isinstance(declared, dict) else [i.name for i in self.model.inputs]
+
+    def call(self, tensors: Mapping[str, Any], state: Mapping[str, Any] | None = None) -> Any:
+        """The arrays in `state` stand in for the parameters with those keys."""
+        if state is not None:
+            known = self.survey.parameters
+            with keras.StatelessScope([(known[key].handle, value) for key, value in state.items()]):
+                return self.call(tensors)
         call = inspect.signature(type(self.model).call).parameters
         mode = {"training": False} if "training" in call else {}
         values = list(tensors.values())
         _check_declared_shape(self.model, values)
         if isinstance(self.model, keras.Function):
-            declared = self.model.input
-            names = list(declared) if isinstance(declared, dict) else [i.name for i in self.model.inputs]
+            declared, names = self.model.input, self._input_names()
             values = [tensors[name] for name in names] if set(names) == set(tensors) else values
             if isinstance(declared, dict):
                 return self.model(dict(zip(names, values)), **mode)
             return self.model(keras.tree.pack_sequence_as(declared, values), **mode)
         if len(values) > 1 and len(set(call) - {"self", "training", "mask", "kwargs"}) == 1:
             return self.model(values, **mode)
-        args, kwargs = bind(type(self.model).call.__get__(self.model), tensors)
+        args, kwargs = bind(self.signature(), tensors)
         return self.model(*args, **kwargs, **mode)
 
-    def _ways_to_trace(self) -> Iterator[Callable[[Mapping[str, Array], Watcher], Any]]:
-        if keras.backend.backend() == "jax":
-            yield self._forward_without_data
-        yield self._forward
+    def _to_tensor(self, array: Array) -> Any:
+        return keras.ops.convert_to_tensor(array)
 
-    def _is_array(self, value: Any) -> bool:
+    def is_array(self, value: Any) -> bool:
         return bool(keras.ops.is_tensor(value))
 
-    def _to_numpy(self, value: Any) -> Array | None:
+    def to_numpy(self, value: Any) -> Array | None:
         try:
-            return np.array(keras.ops.convert_to_numpy(value))
+            return widened(_array(value))
         except (TypeError, NotImplementedError):  # Inside a compiled loop.
             return None
 
 
+def _array(value: Any) -> Array:
+    return np.array(value if isinstance(value, np.ndarray) else keras.ops.convert_to_numpy(value))
+
+
+def _declared_inputs(model: Any) -> list[Any]:
+    return list(getattr(model, "inputs", None) or ())
+
+
 def _check_declared_shape(model: Any, values: Sequence[Any]) -> None:
     """A Sequential takes any input that its layers can, even with its channels in the wrong place."""
-    declared = getattr(model, "inputs", None) if isinstance(model, keras.Sequential) else None
-    for wanted, value in zip(declared or (), values):
+    declared = _declared_inputs(model) if isinstance(model, keras.Sequential) else ()
+    for wanted, value in zip(declared, values):
         if any(size not in (None, given) for size, given in zip(wanted.shape[1:], value.shape[1:])):
             raise ValueError(f"its input is declared as {list(wanted.shape)}")
 
@@ -159,93 +187,3 @@ def _watched(call: Callable[..., Any], path: str, watch: Watcher) -> Callable[..
         return result
 
     return wrapper
-
-
-def _walk(layer: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    """Each layer once, under the first path that reaches it. Recurrent layers count as one."""
-    if id(layer) in seen:
-        return
-    seen.add(id(layer))
-    yield path, layer
-    if _cell(layer) is not layer:
-        return
-    children = list(layer._flatten_layers(include_self=False, recursive=False))
-    names: dict[int, str] = {}
-    if not isinstance(layer, keras.Function | keras.Sequential):
-        # Public names win. Keras's own lists, such as `_layers`, name nothing.
-        attributes = {**getattr(layer, "_modules", {}), **vars(layer)}
-        for name in sorted(attributes.keys() - {"_layers", "_modules"}, key=lambda n: (n[0] == "_", n)):
-            for place, child in leaves(
-                attributes[name], lambda v: isinstance(v, keras.Layer), name.lstrip("_")
-            ):
-                names.setdefault(id(child), place)
-    for child in children:
-        yield from _walk(child, joined(path, names.get(id(child), child.name)), seen)
-
-
-def _cell(layer: Any) -> Any:
-    """The stock cell of a recurrent layer, or else the layer itself."""
-    inner = layer.forward_layer if isinstance(layer, layers.Bidirectional) else layer
-    stock = layers.LSTMCell | layers.GRUCell | layers.SimpleRNNCell
-    return inner.cell if isinstance(inner, layers.RNN) and isinstance(inner.cell, stock) else layer
-
-
-def _own_variables(layer: Any) -> list[tuple[str, Any]]:
-    if _cell(layer) is not layer:
-        both = isinstance(layer, layers.Bidirectional)
-        sides = {"forward": layer.forward_layer, "backward": layer.backward_layer} if both else {"": layer}
-        return [(joined(side, v.name), v) for side, inner in sides.items() for v in inner.cell.weights]
-    variables = [*layer._trainable_variables, *layer._non_trainable_variables]
-    if _kind(layer):
-        return [(variable.name, variable) for variable in variables]
-    # An unnamed weight is `variable_7`; its attribute says more.
-    names = {id(value): name for name, value in vars(layer).items()}
-    return [(names.get(id(v), v.name) if v.name.startswith("variable") else v.name, v) for v in variables]
-
-
-def _add_separable(survey: Survey, path: str, layer: Any) -> None:
-    """In ONNX, it is two convs."""
-    depthwise = _conv_attributes(layer, transposed=False) | {"group": layer.depthwise_kernel.shape[-2]}
-    pointwise = {"channels_last": depthwise["channels_last"]}
-    for part, module, variables in (
-        ("depthwise", Module("conv", depthwise, "depthwise"), {"kernel": layer.depthwise_kernel}),
-        ("pointwise", Module("conv", pointwise), {"kernel": layer.pointwise_kernel, "bias": layer.bias}),
-    ):
-        own = joined(path, part)
-        survey.modules[own], survey.objects[own] = module, layer
-        for name, variable in variables.items():
-            if variable is not None:
-                survey.add(joined(own, name), variable, variable, optional=False)
-
-
-def _kind(layer: Any) -> str | None:
-    return kind_of(_cell(layer), _KINDS)
-
-
-def _describe(layer: Any) -> Module:
-    kind = _kind(layer)
-    if kind in CONVS:
-        variant = "depthwise" if isinstance(layer, _DEPTHWISE) else None
-        return Module(kind, _conv_attributes(layer, kind == "conv_transpose"), variant)
-    if kind == "group_norm":
-        if layer.get_config()["groups"] == -1 or layer.groups == layer.weights[0].shape[0]:
-            return Module("instance_norm", {"epsilon": layer.epsilon})
-        return Module(kind, {"epsilon": layer.epsilon, "groups": layer.groups})
-    if kind and kind.endswith("_norm"):
-        return Module(kind, {"epsilon": layer.epsilon})
-    if kind == "gru":
-        return Module(kind, {"linear_before_reset": int(_cell(layer).reset_after)})
-    return Module(kind)
-
-
-def _conv_attributes(layer: Any, transposed: bool) -> dict[str, Any]:
-    rank = len(layer.kernel_size)
-    group = layer.kernel.shape[-2] if isinstance(layer, _DEPTHWISE) else getattr(layer, "groups", 1)
-    attributes = convs.geometry(rank, layer.strides, layer.dilation_rate, group)
-    attributes["channels_last"] = layer.data_format == "channels_last"
-    spans = extents(layer.kernel_size, attributes["dilations"])
-    if not transposed:
-        return attributes | convs.named_padding(layer.padding, spans)
-    axes = zip(spans, attributes["strides"], layer.output_padding or (None,) * rank)
-    edges = [convs.transposed_edges(layer.padding, *axis) for axis in axes]
-    return attributes | convs.transposed_padding(edges, spans)

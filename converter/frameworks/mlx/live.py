@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import mlx.core as mx
@@ -14,8 +15,10 @@ from mlx.utils import tree_flatten, tree_unflatten
 from converter.frameworks.convs import geometry, per_axis
 from converter.layers.layer import CONVS
 from converter.mapping.target import Module
+from converter.proof import noise
 from converter.proof.calling import Watcher, bind, watching_classes
-from converter.proof.live import LiveModel, Survey, kind_of
+from converter.proof.live import LiveModel
+from converter.proof.survey import Survey, kind_of
 from converter.tensor import Array
 
 _KINDS = {
@@ -62,7 +65,7 @@ class MlxModel(LiveModel):
             return mx.array(array.view(np.uint16)).view(mx.bfloat16)
         return mx.array(array, old.dtype)
 
-    def _write(self, handles: Sequence[Any], values: Sequence[Any]) -> None:
+    def _write(self, handles: Sequence[Any], values: Iterable[Any]) -> None:
         known = self.survey.parameters
         pairs = [
             (key, value) for first, value in zip(handles, values) for key in (first, *known[first].aliases)
@@ -70,29 +73,53 @@ class MlxModel(LiveModel):
         if pairs:
             self.model.update(tree_unflatten(pairs))
 
-    def _forward(self, inputs: Mapping[str, Array], watch: Watcher | None) -> Any:
-        args, kwargs = bind(
-            self.model, {name: mx.array(np.array(a, order="C")) for name, a in inputs.items()}
-        )
-        paths = {id(module): path for path, module in self.survey.objects.items()}
-        with ExitStack() as stack:
-            for module in self.model.modules():
-                stack.callback(setattr, module, "_training", module.training)
-            stack.callback(self.model.update, self.model.parameters())
-            self.model.eval()
-            with watching_classes(self.survey.objects.values(), lambda module: paths.get(id(module)), watch):
-                return self.model(*args, **kwargs)
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.model)
 
-    def _is_array(self, value: Any) -> bool:
+    def call(self, tensors: Mapping[str, Any]) -> Any:
+        args, kwargs = bind(self.signature(), tensors)
+        return self.model(*args, **kwargs)
+
+    def _to_tensor(self, array: Array) -> Any:
+        return mx.array(array)
+
+    def _enter_inference(self, stack: ExitStack) -> None:
+        for module in self.model.modules():
+            stack.callback(setattr, module, "_training", module.training)
+            # A module is a dict of its arrays, to which a call may add.
+            stack.callback(_restore, module, dict(module))
+        stack.callback(self.model.update, self.model.parameters())
+        self.model.eval()
+
+    def _draws(self) -> Iterable[tuple[Any, str, Callable[..., Any]]]:
+        def normal(shape: Any = (), dtype: Any = None, loc: Any = None, scale: Any = None, **_: Any) -> Any:
+            drawn = mx.array(noise.normal(shape), dtype)
+            return drawn * (1 if scale is None else scale) + (0 if loc is None else loc)
+
+        def uniform(low: Any = 0, high: Any = 1, shape: Any = (), dtype: Any = None, **_: Any) -> Any:
+            return mx.array(noise.uniform(shape), dtype) * (high - low) + low
+
+        return [(mx.random, "normal", normal), (mx.random, "uniform", uniform)]
+
+    def _watching(self, watch: Watcher) -> AbstractContextManager[Any]:
+        paths = {id(module): path for path, module in self.survey.objects.items()}
+        return watching_classes(self.survey.objects.values(), lambda module: paths.get(id(module)), watch)
+
+    def is_array(self, value: Any) -> bool:
         return isinstance(value, mx.array)
 
-    def _to_numpy(self, value: Any) -> Array | None:
-        value = value.astype(mx.float32) if value.dtype == mx.bfloat16 else value
+    def to_numpy(self, value: Any) -> Array | None:
+        value = value.astype(mx.float32) if value.dtype in (mx.bfloat16, mx.float16) else value
         try:
             mx.eval(value)
         except ValueError:  # Inside mx.compile.
             return None
         return np.array(value)
+
+
+def _restore(module: Any, members: dict[str, Any]) -> None:
+    dict.clear(module)
+    dict.update(module, members)
 
 
 def _describe(module: Any) -> Module:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from converter.errors import ConfigError
+from converter.errors import ConfigError, ConversionError
 from converter.frameworks.convs import geometry, named_padding
+from converter.frameworks.pytorch import caches
+from converter.frameworks.pytorch.draws import DRAWS
 from converter.layers.layer import CONVS
 from converter.mapping.target import Module
-from converter.proof.calling import Watcher, bind, joined, replaced
-from converter.proof.live import LiveModel, Survey, kind_of
+from converter.proof.calling import Watcher, bind, joined
+from converter.proof.live import LiveModel
+from converter.proof.survey import Survey, kind_of
 from converter.tensor import DTYPES, Array
+from converter.text import listed
 
 _KINDS = {
     "conv": (nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -67,43 +72,85 @@ class PyTorchModel(LiveModel):
         tensor = _from_numpy(array)
         return tensor.to(old.device) if old.is_contiguous() else torch.empty_like(old).copy_(tensor)
 
-    def _write(self, handles: Sequence[Any], values: Sequence[Any]) -> None:
+    def _write(self, handles: Sequence[Any], values: Iterable[Any]) -> None:
         for handle, value in zip(handles, values):
             handle.data = value
         for module in self.survey.objects.values():
             if isinstance(module, nn.RNNBase):
                 module.flatten_parameters()
 
-    def _forward(self, inputs: Mapping[str, Array], watch: Watcher | None) -> Any:
-        sample = next((p for p in self.model.parameters() if p.is_floating_point()), torch.empty(0))
-        tensors = {name: _from_numpy(np.array(array, order="C")) for name, array in inputs.items()}
-        tensors = {
-            name: tensor.to(sample.device, sample.dtype if tensor.is_floating_point() else None)
-            for name, tensor in tensors.items()
-        }
-        args, kwargs = bind(self.model.forward, tensors)
-        with ExitStack() as stack, torch.no_grad(), torch.random.fork_rng(devices=[]):
-            for module in self.model.modules():
-                stack.callback(setattr, module, "training", module.training)
-                # Copies, as a forward pass may update a buffer even in inference mode.
-                copies = {name: None if b is None else b.clone() for name, b in module._buffers.items()}
-                if copies and not isinstance(module, torch.jit.ScriptModule):
-                    stack.enter_context(replaced(module, "_buffers", copies))
-                module.training = False
-            for path, module in self.survey.objects.items():
-                if watch and not isinstance(module, torch.jit.ScriptModule):
-                    _hook(module, path, watch, stack)
-            return self.model(*args, **kwargs)
+    def file_keys(self, path: str | None) -> dict[str, str]:
+        keys = {id(parameter.handle): key for key, parameter in self.survey.parameters.items()}
+        state = self.model.state_dict(keep_vars=True)
+        if strange := [name for name, value in state.items() if id(value) not in keys]:
+            raise ConversionError(
+                f"the state_dict of {self.label} has {listed(strange)}, which is no parameter or buffer; "
+                "fill the model with converter.load_into, and save it yourself"
+            )
+        return {name: keys[id(value)] for name, value in state.items()}
 
-    def _identity(self, array: Any) -> object:
-        # After an in-place operation, the same object is another value.
-        return id(array), self._is_array(array) and not array.is_inference() and array._version
+    def signature(self) -> inspect.Signature:
+        try:
+            return inspect.signature(self.model.forward)
+        except ValueError:  # A traced module has none.
+            return inspect.signature(lambda *inputs: None)
 
-    def _is_array(self, value: Any) -> bool:
+    def call(self, tensors: Mapping[str, Any]) -> Any:
+        signature = self.signature()
+        args, kwargs = bind(signature, caches.packed(self.model, signature, tensors))
+        return self.model(*args, **kwargs)
+
+    def results(self, result: Any) -> dict[str, Any]:
+        return super().results(result) | caches.unpacked(result)
+
+    def is_array(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and not value.is_nested
 
-    def _to_numpy(self, value: Any) -> Array | None:
-        return np.array((value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True))
+    def to_numpy(self, value: Any) -> Array | None:
+        is_narrow = value.is_floating_point() and value.element_size() < 4
+        return np.array((value.float() if is_narrow else value).numpy(force=True))
+
+    def _to_tensor(self, array: Array) -> Any:
+        sample = next((p for p in self.model.parameters() if p.is_floating_point()), torch.empty(0))
+        tensor = torch.from_numpy(array)
+        return tensor.to(sample.device, sample.dtype if tensor.is_floating_point() else None)
+
+    def _enter_inference(self, stack: ExitStack) -> None:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(torch.random.fork_rng(devices=[]))
+        for buffer in self.model.buffers():
+            # A forward pass may update a buffer even in inference mode.
+            stack.callback(setattr, buffer, "data", buffer.data)
+            buffer.data = buffer.data.clone()
+        for module in self.model.modules():
+            stack.callback(setattr, module, "training", module.training)
+            if not isinstance(module, torch.jit.ScriptModule):
+                stack.enter_context(_attributes_kept(module))
+            module.training = False
+
+    def _draws(self) -> Iterable[tuple[Any, str, Callable[..., Any]]]:
+        return DRAWS
+
+    @contextmanager
+    def _watching(self, watch: Watcher) -> Iterator[None]:
+        with ExitStack() as stack:
+            for path, module in self.survey.objects.items():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    _hook(module, path, watch, stack)
+            yield
+
+
+@contextmanager
+def _attributes_kept(module: Any) -> Iterator[None]:
+    """A module may cache what it derives from its parameters, which would outlive their values."""
+    attributes = vars(module)
+    tables = [(table, dict(table)) for table in (attributes, *attributes.values()) if type(table) is dict]
+    try:
+        yield
+    finally:
+        for table, before in tables:
+            table.clear()
+            table.update(before)
 
 
 def _hook(module: Any, path: str, watch: Watcher, stack: ExitStack) -> None:

@@ -1,0 +1,98 @@
+"""Runs the reference and the user's model, as it is now, and says whether they agree."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+
+from converter.errors import ModelError
+from converter.layers import find_layers
+from converter.proof.divergence import Search
+from converter.proof.failures import RunError
+from converter.proof.inputs import Feed
+from converter.proof.judging import ATOL, RTOL, Comparison, Tolerance, judge
+from converter.proof.live import LiveModel, Observation
+from converter.proof.precision import Precision
+from converter.proof.reference import Reference
+from converter.proof.result import Divergence, Verification
+from converter.proof.rounding import Spread
+from converter.proof.values import Values
+from converter.tensor import Array
+
+
+def prove(
+    reference: Reference,
+    live: LiveModel,
+    feed: Feed,
+    pairing: Mapping[str, str],
+    atol: float | None = None,
+    rtol: float | None = None,
+) -> Verification:
+    """A mismatch comes with its diagnosis. Raises ModelError or RunError if either side cannot run."""
+    live.build(feed)
+    result = compare(reference, live, feed, live.run(feed.ported), pairing, Tolerance(atol, rtol))
+    return diagnosed(result, reference, live, feed)
+
+
+def may_move(live: LiveModel, feed: Feed) -> bool:
+    """Whether the port's outputs may have their channels elsewhere."""
+    return live.channels_last or bool(feed.recipe.moves)
+
+
+def compare(
+    reference: Reference,
+    live: LiveModel,
+    feed: Feed,
+    actual: Mapping[str, Array],
+    pairing: Mapping[str, str],
+    tolerance: Tolerance,
+    stored: Collection[str] = (),
+) -> Verification:
+    """`actual` is what the model gave for the feed, and `stored` the types in the file that it loaded."""
+
+    def measure(doubtful: Mapping[str, Array]) -> tuple[Precision, Spread]:
+        precision = Precision(reference, live, feed.ported, stored)
+        return precision, Spread(reference, precision, feed.onnx, doubtful)
+
+    def against(expected: Mapping[str, Array]) -> dict[str, Comparison]:
+        return {
+            name: Comparison(name, expected[name], actual.get(place), may_move(live, feed), tolerance)
+            for name, place in pairing.items()
+        }
+
+    checks, unstable = judge(against(reference.run(feed.onnx)), measure)
+    is_rough = not (reference.graph.is_exact or reference.replaced or reference.is_noisy)
+    # A port may quantise its activations just as the file does.
+    if is_rough and not all(check.passed for check in checks) and (own := reference.run_file(feed.onnx)):
+        second = [each.check() for each in against(own).values()]
+        if all(check.passed for check in second):
+            checks, unstable = second, False
+    return Verification(
+        checks,
+        {name: array.shape for name, array in feed.ported.items()},
+        ATOL if tolerance.atol is None else tolerance.atol,
+        RTOL if tolerance.rtol is None else tolerance.rtol,
+        unstable=unstable,
+    )
+
+
+def diagnosed(result: Verification, reference: Reference, live: LiveModel, feed: Feed) -> Verification:
+    if result or result.unstable:
+        return result
+    return result._replace(divergence=_locate(result, reference, live, feed))
+
+
+def _locate(result: Verification, reference: Reference, live: LiveModel, feed: Feed) -> Divergence | None:
+    calls: list[Observation] = []
+    try:
+        live.run(feed.ported, calls.append)
+        arrays = reference.inner_values(feed.onnx)
+    except (RunError, ModelError):  # The verdict stands without a culprit.
+        return None
+    measured = [check for check in result.outputs if math.isfinite(check.error) and check.scale]
+    worst = max((check.relative_error for check in measured), default=0)
+    rounding = max((check.allowed / check.scale for check in measured), default=0)
+    # A fault may grow on its way to the output, but rounding must not be blamed for a gross one.
+    tolerance = max(min(rounding, worst) / 2, RTOL / 2, min(worst, 1) / 10_000)
+    layers = [use.layer for use in find_layers(reference.model).uses]
+    return Search(live, calls, layers, Values(arrays, tolerance)).first_divergence()

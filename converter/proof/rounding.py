@@ -1,0 +1,172 @@
+"""Measures what rounding can do to each output element, by running the float graph with noise of its size.
+
+The noise is `GAIN` times as large as rounding's, so that near ties show and float32 does not lose it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import prod
+
+import numpy as np
+
+from converter.errors import ModelError
+from converter.graph import Op, Value
+from converter.graph.op_types import CONVOLUTIONS
+from converter.graph.writing import Writer
+from converter.proof.outputs import errors_of
+from converter.proof.precision import FLOAT32, Precision
+from converter.proof.reference import Reference
+from converter.proof.rewriting import rewritten
+from converter.tensor import Array
+
+GAIN = 3
+
+_PRODUCTS = {*CONVOLUTIONS, "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention", "DFT", "STFT"}
+_NORMS = {
+    *(
+        f"{kind}Normalization"
+        for kind in ("Batch", "Layer", "Instance", "Group", "RMS", "Lp", "MeanVariance")
+    ),
+    "LRN",
+}
+_SUMS = {
+    "ReduceMean",
+    "ReduceSum",
+    "ReduceL2",
+    "ReduceSumSquare",
+    "AveragePool",
+    "GlobalAveragePool",
+    "CumSum",
+}
+_STEEP = {"Sin", "Cos", "Tan", "Exp", "Log", "Resize", "GridSample"}
+# Kernels approximate these, with an error that does not shrink with the result.
+_APPROXIMATED = {"Sigmoid", "Tanh", "Erf"}
+_ELEMENTWISE = {
+    *("Add", "Sub", "Mul", "Div", "Pow", "Sqrt", "Reciprocal", "PRelu", "Softmax", "LogSoftmax"),
+    *("Gelu", "Elu", "Selu", "Softplus", "Mish", "HardSwish", "HardSigmoid"),
+}
+_NOT_FLOAT = {
+    *("Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression", "IsNaN", "IsInf", "Multinomial"),
+    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
+}
+_FLOAT_CODES = (1, 10, 11, 16)
+# The error of a float32 sum, in rounding units of one term: this many, and more as the sum gets longer.
+_SUM_UNITS, _UNITS_BY_ROOT = 4, 0.25
+
+
+class Spread:
+    """How far each output element moves, over the noisy runs so far."""
+
+    def __init__(
+        self,
+        reference: Reference,
+        precision: Precision,
+        feed: Mapping[str, Array],
+        expected: Mapping[str, Array],
+    ) -> None:
+        self._reference, self._feed, self._expected = reference, feed, expected
+        graph = rewritten(reference.graph, _Injector(reference, precision))
+        self._session = reference.session(graph, graph.outputs)
+        self._squares = {name: np.zeros(array.shape) for name, array in expected.items()}
+        self.runs = 0
+        self.reshaped: set[str] = set()
+
+    def extend_to(self, runs: int) -> None:
+        for _ in range(self.runs, runs):
+            self.runs += 1
+            try:
+                noisy = self._reference.outputs_of(self._session, self._feed)
+            except ModelError:  # What cannot be measured is not allowed for.
+                continue
+            for name, array in self._expected.items():
+                if name not in noisy or noisy[name].shape != array.shape:
+                    self.reshaped.add(name)
+                    continue
+                moved = errors_of(array, noisy[name]).astype(np.float64)
+                self._squares[name] += np.square(moved, where=np.isfinite(moved), out=np.zeros_like(moved))
+
+    def of(self, name: str) -> Array:
+        """The standard deviation that rounding itself gives each element."""
+        return np.asarray(np.sqrt(self._squares[name] / self.runs) / GAIN)
+
+
+class _Injector:
+    """Leaves alone what is exact in any arithmetic, such as masks, and sizes worked out in floats."""
+
+    def __init__(self, reference: Reference, precision: Precision) -> None:
+        self._precision = precision
+        declared = zip(reference.graph.inputs, reference.model.inputs)
+        self._floats = {value for value, info in declared if info.dtype and info.dtype.is_float}
+        self._rounded: set[Value] = set()
+        self._seeds = 0
+
+    def __call__(self, op: Op) -> list[Op]:
+        kind, unit = op.type, self._precision.arithmetic
+        varying = [value for value in op.operands() if value and not value.constant]
+        is_table = (
+            kind == "Gather" and bool(op.input(0).constant) and op.input(0).weight.tensor.dtype.is_float
+        )
+        is_sum = kind in _PRODUCTS or kind in _NORMS or kind in _SUMS
+        data = [value for value in varying if value in self._floats]
+        is_rounded = is_table or any(value in self._rounded for value in varying) or (is_sum and bool(data))
+        if (data or is_table) and _gives_floats(op):
+            outputs = op.outputs if op.type in ("Split", "LSTM", "GRU", "RNN", "If") else op.outputs[:1]
+            self._floats.update(outputs)
+            self._rounded.update(outputs if is_rounded else ())
+        is_plain = kind in _ELEMENTWISE and is_rounded and len(data) == len(varying)
+        if not (is_table or (is_sum and data) or is_plain or kind in _APPROXIMATED or kind in _STEEP):
+            return [op]
+        if kind in ("Resize", "GridSample") and op.input(0) not in data:
+            return [op]
+        add, inputs = Writer(op), list(op.inputs)
+        summing = FLOAT32 * (_SUM_UNITS + _UNITS_BY_ROOT * _terms(op) ** 0.5)
+        for at, value in enumerate(inputs):
+            if value.constant and (is_sum or is_plain) and kind != "Pow":
+                inputs[at] = self._noisy(add, value, self._precision.of_constant(value))
+            elif is_sum and value in data:
+                inputs[at] = self._noisy(
+                    add, value, summing if value in self._rounded else max(summing, unit)
+                )
+            elif kind in _STEEP and at == 0:
+                inputs[at] = self._noisy(add, value, 2 * FLOAT32)
+        results = [Value(value.name) for value in op.outputs]
+        add.ops.append(op.like(kind, inputs, op.attributes, results))
+        if is_table:
+            unit = max(unit, self._precision.of_constant(op.input(0)))
+        results = [*results]
+        if results[0].name:
+            results[0] = self._noisy(add, results[0], max(unit, summing if is_sum else 0))
+        if kind in _APPROXIMATED:
+            results[0] = add("Add", results[0], self._around(add, results[0], 0, 2 * FLOAT32))
+        return add.finish(results)
+
+    def _noisy(self, add: Writer, value: Value, unit: float) -> Value:
+        return add("Mul", value, self._around(add, value, 1, unit)) if unit else value
+
+    def _around(self, add: Writer, like: Value, centre: float, unit: float) -> Value:
+        self._seeds += 1
+        # Seeds that are close give streams that are alike.
+        seed = float(self._seeds * 2654435761 % 16777213 + 1)
+        low, high = float(centre - GAIN * unit), float(centre + GAIN * unit)
+        return add("RandomUniformLike", like, low=low, high=high, seed=seed)
+
+
+def _gives_floats(op: Op) -> bool:
+    if op.type == "Cast":
+        return op.attributes.get("to") in _FLOAT_CODES
+    return (
+        op.type not in _NOT_FLOAT
+        and op.type not in ("If", "Loop", "Scan", "CastLike")
+        and "Sequence" not in op.type
+    )
+
+
+def _terms(op: Op) -> float:
+    """How many terms each sum has, as far as the shapes tell."""
+    weight, given = op.input(1), op.input(0)
+    if op.type in _PRODUCTS and weight.constant and (shape := weight.weight.tensor.shape):
+        is_stored_by_row = op.type in CONVOLUTIONS or op.attributes.get("transB")
+        return prod(shape[1:]) if is_stored_by_row else shape[-2:][0]
+    sizes = [dim for dim in (given.shape or ())[2:] or (given.shape or ())[1:] if isinstance(dim, int)]
+    return prod(sizes[-1:] if op.type in _PRODUCTS or op.type == "LayerNormalization" else sizes)
