@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from converter.mapping.config import Config, load_config
 from converter.mapping.config.writing import as_yaml
 from converter.mapping.plan import Plan
-from converter.tensor import Entry, steps
+from converter.tensor import Entry, ops, steps
 from converter.text import collapsed, counted, printable
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Match(NamedTuple):
         kept: by key, why a slot kept the model's own value.
         left_out: by stored tensor, why it has no place.
         proved: whether the filled model was compared with onnxruntime.
-        unread: the kept keys that inference never reads. A config gives them zeros.
+        unread: the kept keys that inference never reads. A config gives them zeros, not their values.
         weight_count: how many weights the file has, so that the config refuses a deeper model.
         layers: the layers under the target's names, where they were paired as layers.
     """
@@ -44,8 +44,8 @@ class Match(NamedTuple):
     layers: Sequence[Layer] = ()
 
     def plan(self) -> Plan:
-        """What `convert` writes: the same tensors as the config gives."""
-        plan = Plan(dict(self._written()), self.layout)
+        """What `convert` writes."""
+        plan = Plan(dict(self.entries), self.layout)
         plan.left_out, plan.layers = dict(self.left_out), list(self.layers)
         plan.notes = [*self.notes, *_sections("Not from the file", self.kept)]
         return plan
@@ -90,7 +90,14 @@ class Match(NamedTuple):
     def _written(self) -> Iterator[tuple[str, Entry]]:
         for key, entry in self.entries.items():
             is_spelled_out = key in self.unread and entry.history and entry.history[0].op == "values"
-            yield key, steps.fill(0, entry.tensor.shape, entry.tensor.dtype) if is_spelled_out else entry
+            yield key, _stand_in(entry) if is_spelled_out else entry
+
+
+def _stand_in(entry: Entry) -> Entry:
+    """Zeros, unless the tensor is one value throughout, as an untrained norm's are."""
+    tensor = entry.tensor
+    data = ops.values(tensor).ravel()
+    return steps.fill(data[0] if data.size and (data == data[0]).all() else 0, tensor.shape, tensor.dtype)
 
 
 def _sections(title: str, reasons: Mapping[str, str]) -> Iterable[str]:

@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 
 from converter.errors import ConfigError, ModelError
 from converter.mapping.config import Config
+from converter.mapping.config.scope import Scope
+from converter.mapping.described import described_plan
 from converter.mapping.plan import Plan
 from converter.mapping.rules import apply_rules
 from converter.reader import Model
@@ -18,13 +20,17 @@ if TYPE_CHECKING:
 
 def make_plan(model: Model, config: Config, layout: Layout | None) -> Plan:
     """`layout` is the one that the config names. Raises one ConfigError with every problem found."""
-    if not model.weights:
+    if not model.weights and not config.tensors:
         raise ModelError(f"{model.label}: the model has no weights to export")
     problems: list[str] = []
-    plan = _first_plan(model, config, layout, problems)
+    scope = Scope(model.tensors)
+    if config.tensors:
+        plan = described_plan(model, config, scope)
+    else:
+        plan = _first_plan(model, config, layout, problems)
     if len(model.tensors) > len(model.weights):
         plan.left_out |= {name: "shape constant" for name in model.tensors if name not in model.weights}
-    apply_rules(plan, config, problems)
+    apply_rules(plan, config, scope, problems)
     if not plan.entries and not problems:
         problems.append(f"{model.label}: no weights are left to export")
     if problems:

@@ -6,14 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from converter.mapping.config import Config, Rule
+from converter.mapping.config.model import MAX_STEPS, Step, depth_of
+from converter.mapping.config.scope import MOST_SUGGESTIONS, Scope
 from converter.mapping.patterns import REGEX_PREFIX, Pattern
 from converter.mapping.plan import Plan
 from converter.tensor import Entry, steps
 from converter.text import listed, suggestion
-
-MAX_STEPS = 64
-# Each is a slow search, so a config with many faults gets hints for the first few.
-MOST_SUGGESTIONS = 20
 
 
 class RuleIndex:
@@ -45,7 +43,7 @@ class _Group:
         self.names: dict[int, str] = {}
 
 
-def apply_rules(plan: Plan, config: Config, problems: list[str]) -> None:
+def apply_rules(plan: Plan, config: Config, scope: Scope, problems: list[str]) -> None:
     if not config.rules and config.unmatched == "keep":
         return
     before, plan.entries = plan.entries, {}
@@ -73,7 +71,7 @@ def apply_rules(plan: Plan, config: Config, problems: list[str]) -> None:
         else:
             origin = next(iter(item.names.values()))
             try:
-                for name, entry in _outputs(item, before):
+                for name, entry in _outputs(item, before, scope):
                     emit(name, entry, origin, item.rule)
             except ValueError as error:
                 problems.append(f"{item.rule.where}: {origin!r} {list(before[origin].tensor.shape)}: {error}")
@@ -127,11 +125,11 @@ def _why_dead(pattern: Pattern, names: Mapping[str, Entry], index: RuleIndex, ru
     return suggestion(pattern.fill(dict.fromkeys(pattern.captures, "0")), names)
 
 
-def _outputs(group: _Group, entries: Mapping[str, Entry]) -> Iterator[tuple[str, Entry]]:
+def _outputs(group: _Group, entries: Mapping[str, Entry], scope: Scope) -> Iterator[tuple[str, Entry]]:
     rule = group.rule
     first = next(iter(group.names.values()))
     results = [entries[first]]
-    if len(rule.steps) > MAX_STEPS:
+    if depth_of(rule.steps) > MAX_STEPS:
         raise ValueError(f"the rule is past the limit of {MAX_STEPS} ops")
     if rule.concat_axis is not None:
         if missing := [pattern.text for at, pattern in enumerate(rule.sources) if at not in group.names]:
@@ -140,12 +138,19 @@ def _outputs(group: _Group, entries: Mapping[str, Entry]) -> Iterator[tuple[str,
         results = [steps.concat(parts, rule.concat_axis)]
     if rule.split_axis is not None:
         results = steps.split(results[0], rule.split_axis, rule.split_sizes or len(rule.targets))
+    scope.captures = group.captures
     for step in rule.steps:
-        try:
-            results = [steps.worded(step.apply(entry), step.label, entry) for entry in results]
-        except ValueError as error:
-            raise ValueError(f"{step.label}: {error}") from error
+        results = [_applied(step, entry, scope) for entry in results]
     names = [target.fill(group.captures) for target in rule.targets] or [first]
     if "" in names:
         raise ValueError("its new name would be empty")
     return zip(names, results)
+
+
+def _applied(step: Step, entry: Entry, scope: Scope) -> Entry:
+    """A report shows every op of a rule, even one that undoes the step before it."""
+    start = entry._replace(history=())
+    result = step.applied(start, scope)
+    if not step.words_itself:
+        result = steps.worded(result, step.label, start)
+    return result._replace(history=(*entry.history, *result.history))

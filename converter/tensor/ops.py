@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate, chain, zip_longest
 from math import prod
+from typing import Any
 
 from converter.tensor.base import (
+    BLOCK_BYTES,
     MAX_ELEMENTS,
     MAX_RANK,
     Array,
@@ -146,10 +148,37 @@ def concat(tensors: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def full(shape: Shape, dtype: DType, value: float) -> Tensor:
+    if dtype.name not in STRUCT_CODES:
+        return repeated([(prod(shape), value)], shape, dtype)
     # Packed without numpy, which a port to PyTorch then never imports.
-    packed = dtype if dtype.name in STRUCT_CODES else DTYPES["float64"]
-    element = struct.pack(f"<{STRUCT_CODES[packed.name]}", value)
-    return cast(Streamed(shape, packed, lambda: (memoryview(element * prod(shape)),)), dtype)
+    try:
+        element = struct.pack(f"<{STRUCT_CODES[dtype.name]}", value)
+    except (OverflowError, struct.error) as error:
+        raise ValueError(f"{dtype} cannot hold {value}") from error
+    size, step = prod(shape), BLOCK_BYTES // len(element)
+    return Streamed(
+        shape, dtype, lambda: (memoryview(element * min(step, size - at)) for at in range(0, size, step))
+    )
+
+
+def repeated(runs: Sequence[tuple[int, Any]], shape: Shape, dtype: DType) -> Tensor:
+    """Each run is a count and a value."""
+    wide = DTYPES["float64" if dtype.is_float else dtype.widened or dtype.name]
+
+    def spread() -> Array:
+        import numpy as np
+
+        numbers = np.array([value for _, value in runs], wide.name)
+        narrow = cast(computed(numbers.shape, wide, lambda: numbers), dtype).raw()
+        return narrow.repeat(np.array([count for count, _ in runs], "int64"))
+
+    return computed(shape, dtype, spread)
+
+
+def checked_shape(shape: Shape) -> Shape:
+    if min(shape, default=0) < 0 or len(shape) > MAX_RANK or prod(filter(None, shape)) >= MAX_ELEMENTS:
+        raise ValueError(f"{list(shape)} is not a shape: at most {MAX_RANK} lengths, none negative or vast")
+    return shape
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:

@@ -15,6 +15,7 @@ from converter.tensor import ops, rescaled
 from converter.tensor.base import Array, Tensor, computed
 from converter.tensor.dtypes import DTYPES, DType
 from converter.tensor.entry import Entry, Step
+from converter.tensor.runs import index_runs, value_runs
 
 # These start a history: they need no stored tensor.
 MAKERS = ("fill", "values")
@@ -27,6 +28,7 @@ def stored(tensor: Tensor) -> Entry:
 
 
 def fill(value: float, shape: Sequence[int], dtype: DType = DTYPES["float32"]) -> Entry:
+    value = value if dtype.is_complex else float(value) if dtype.is_float else int(value)
     argument = {"value": value, "shape": list(shape), "dtype": dtype.name}
     return Entry(
         ops.full(tuple(shape), dtype, value), (), (Step("fill", argument, f"fill with {value:.9g}"),)
@@ -35,6 +37,7 @@ def fill(value: float, shape: Sequence[int], dtype: DType = DTYPES["float32"]) -
 
 def values(tensor: Tensor) -> Entry:
     """A tensor that the ONNX file does not store. A config spells out its numbers."""
+    tensor = computed(tensor.shape, tensor.dtype, tensor.raw, tensor.name)
     return Entry(tensor, (), (Step("values", tensor, "given values"),))
 
 
@@ -81,7 +84,7 @@ def flip(entry: Entry, axes: Sequence[int]) -> Entry:
 def slice_axis(entry: Entry, axis: int, part: slice) -> Entry:
     """The config's `slice`. The bounds follow Python's rules."""
     length = ops.length_of(entry.tensor, axis)
-    kept = range(length)[part]
+    kept = range(length)[part] or range(0)
     if kept == range(length):
         return entry
     bounds = {"start": kept.start, "stop": kept.stop if kept.stop >= 0 else None, "step": kept.step}
@@ -106,7 +109,7 @@ def split(entry: Entry, axis: int, parts: int | Sequence[int]) -> list[Entry]:
 
 def take(entry: Entry, axis: int, indices: Sequence[int]) -> Entry:
     """Pick along one axis, in any order and with repeats."""
-    source, picked = entry.tensor, list(indices)
+    source, picked = entry.tensor, list(map(int, indices))
     length = ops.length_of(source, axis)
     if picked and not -length <= min(picked) <= max(picked) < length:
         raise ValueError(f"axis {axis} has only length {length}")
@@ -149,10 +152,9 @@ def _binary(
             tensor = ops.calculate(formula, _floats(entry), operand.tensor)
             shown = repr(operand.sources[0]) if operand.sources else "a constant"
         else:
-            tensor, shown = (
-                ops.calculate(lambda data: formula(data, operand), _floats(entry)),
-                f"{operand:.9g}",
-            )
+            operand = float(operand)
+            tensor = ops.calculate(lambda data: formula(data, operand), _floats(entry))
+            shown = f"{operand:.9g}"
         return entry.then(tensor, Step(op, operand, f"{words} {shown}"))
 
     return step
@@ -218,13 +220,18 @@ def as_data(entry: Entry) -> dict[str, Any]:
         made = _spelled_out(first.argument) if first.op == "values" else first.argument
         data = {first.op: made["value"], "shape": made["shape"], "dtype": made["dtype"]}
     if history:
-        data["ops"] = [s.op if s.argument is None else {s.op: _plain(s.argument)} for s in history]
+        data["ops"] = list(map(_as_op, history))
     return data
 
 
+def _as_op(step: Step) -> str | dict[str, Any]:
+    if step.op == "take":
+        return {step.op: step.argument | {"indices": index_runs(step.argument["indices"])}}
+    return step.op if step.argument is None else {step.op: _plain(step.argument)}
+
+
 def _spelled_out(tensor: Tensor) -> dict[str, Any]:
-    numbers = ops.values(tensor).ravel().tolist()
-    return {"value": numbers, "shape": list(tensor.shape), "dtype": tensor.dtype.name}
+    return {"value": value_runs(tensor), "shape": list(tensor.shape), "dtype": tensor.dtype.name}
 
 
 def _plain(argument: Any) -> Any:

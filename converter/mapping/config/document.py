@@ -12,30 +12,43 @@ from converter.text import suggestion
 
 T = TypeVar("T")
 
+MAX_BYTES = 32 << 20
 MAX_DEPTH = 32
+# Under `tensors`, each operand of an operand takes several levels.
+_MAX_DEPTH_OF_TENSORS = 96
+
+
+def depth_limit(key: object, depth: int, limit: int) -> int:
+    """The limit for the value of a key at this depth, where the mapping's own is `limit`."""
+    return _MAX_DEPTH_OF_TENSORS if (key, depth) == ("tensors", 0) else limit
 
 
 class Item:
     """A scalar's text, a list, a mapping, or None where nothing was written."""
 
-    __slots__ = ("value", "where", "weight")
+    __slots__ = ("value", "where", "weight", "is_quoted")
 
     def __init__(self, value: str | list[Item] | dict[str, Item] | None, where: str) -> None:
         self.value = value
         self.where = where
         # How many values this stands for, with aliases expanded.
         self.weight = 1
+        self.is_quoted = False
 
     @classmethod
-    def of(cls, value: Any, where: str, depth: int = 0) -> Item:
+    def of(cls, value: Any, where: str, depth: int = 0, limit: int = MAX_DEPTH) -> Item:
         """The tree for Python data."""
-        if depth > MAX_DEPTH:
-            raise ConfigError(f"{where}: nesting is deeper than the limit of {MAX_DEPTH}")
+        if depth > limit:
+            raise ConfigError(f"{where}: nesting is deeper than the limit of {limit}")
         if isinstance(value, Mapping):
-            pairs = value.items()
-            return cls({str(key): cls.of(item, f"{where}[{key!r}]", depth + 1) for key, item in pairs}, where)
+            children = {
+                str(key): cls.of(item, f"{where}[{key!r}]", depth + 1, depth_limit(key, depth, limit))
+                for key, item in value.items()
+            }
+            return cls(children, where)
         if isinstance(value, list | tuple):
-            return cls([cls.of(item, f"{where}[{at}]", depth + 1) for at, item in enumerate(value)], where)
+            items = [cls.of(item, f"{where}[{at}]", depth + 1, limit) for at, item in enumerate(value)]
+            return cls(items, where)
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         return cls(

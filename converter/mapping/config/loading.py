@@ -35,7 +35,12 @@ def load_config(source: ConfigSource | None, **options: object) -> Config:
         path = find_config(os.fspath(source))
         config = read_config(read_file(path), path)
     texts = {name: Item(str(getattr(value, "__name__", value)), name) for name, value in given.items()}
-    return config._replace(**Item(texts, "").fields(OPTION_KEYS))
+    merged = config._replace(**Item(texts, "").fields(OPTION_KEYS))
+    if config.tensors and config.layout not in (None, merged.layout):
+        raise ConfigError(
+            f"{config.where}: its `tensors` are laid out for {config.layout}, and not for {merged.layout}"
+        )
+    return merged
 
 
 def find_config(name: str) -> str:

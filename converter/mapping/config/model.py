@@ -2,19 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
+from converter.mapping.config.scope import Scope
 from converter.mapping.patterns import Pattern
 from converter.tensor import DType, Entry
 
 CHANNELS_FIRST = "channels_first"
+MAX_STEPS = 64
 
 
 class Step(NamedTuple):
+    """`depth` is the longest row of ops that leads to one of its operands.
+
+    A report shows `label`, unless the op `words_itself`.
+    """
+
     label: str
-    apply: Callable[[Entry], Entry]
+    apply: Callable[[Entry, Scope], Entry]
+    depth: int = 0
+    words_itself: bool = False
+
+    def applied(self, entry: Entry, scope: Scope) -> Entry:
+        try:
+            result = self.apply(entry, scope)
+            scope.spend(result.tensor.size - entry.tensor.size)
+        except ValueError as error:
+            raise ValueError(f"{self.label}: {error}") from error
+        return result
+
+
+class Description(NamedTuple):
+    """One tensor, by where it starts and its ops. `build` raises ValueError."""
+
+    where: str
+    build: Callable[[Scope], Entry]
+    depth: int = 0
 
 
 class Rule(NamedTuple):
@@ -63,3 +88,9 @@ class Config(NamedTuple):
     batchnorm_epsilon: float | None = None
     format: str | None = None
     max_shard_size: int | None = None
+    tensors: Mapping[str, Description] = MappingProxyType({})
+
+
+def depth_of(steps: Sequence[Step]) -> int:
+    """The longest row of ops, through the operands too. Reading a tensor recurses that deep."""
+    return max((step.depth + len(steps) - at for at, step in enumerate(steps)), default=0)

@@ -8,8 +8,9 @@ from typing import Any
 
 from converter.mapping.config import spelling
 from converter.mapping.config.document import Item, collecting, scalar
-from converter.mapping.config.model import CHANNELS_FIRST, Config, LayerSetting, Rule
-from converter.mapping.config.steps import INTEGER, integers, read_step
+from converter.mapping.config.makers import INTEGER, integers
+from converter.mapping.config.model import CHANNELS_FIRST, Config, Description, LayerSetting, Rule
+from converter.mapping.config.steps import read_description, read_step
 from converter.mapping.patterns import REGEX_PREFIX, Pattern
 
 _BOOLEAN = scalar(spelling.boolean)
@@ -96,6 +97,19 @@ def _layers(item: Item) -> tuple[LayerSetting, ...]:
     return tuple(settings)
 
 
+def _tensors(item: Item) -> dict[str, Description]:
+    described = {}
+    with collecting() as attempt:
+        for name, value in item.mapping().items():
+            with attempt:
+                if not name:
+                    raise value.error("a tensor needs a name")
+                described[name] = read_description(value)
+    if not described:
+        raise item.error("`tensors` is empty, so nothing would be written")
+    return described
+
+
 def _norm_name(item: Item) -> str:
     if (name := item.text()).lower() in ("true", "false", "yes", "no"):
         raise item.error(
@@ -155,6 +169,7 @@ OPTION_KEYS: dict[str, Callable[[Item], Any]] = {
 _CONFIG_KEYS: dict[str, Callable[[Item], Any]] = {
     "expect": lambda item: {name: INTEGER(value) for name, value in item.mapping().items()},
     "layers": _layers,
+    "tensors": _tensors,
     "rules": lambda item: item.each(_rule),
     "unmatched": scalar(
         lambda text: spelling.choice(text, ("keep", "drop", "error"), "a choice for `unmatched`")

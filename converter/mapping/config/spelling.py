@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from converter.tensor import DTYPES, DType
 from converter.text import suggestion
@@ -80,11 +81,48 @@ def integer(value: str) -> int:
     return int(value)
 
 
+def number(value: str) -> float:
+    """Also YAML's `.inf` and `.nan`."""
+    try:
+        return float(re.sub(r"^([-+]?)\.(?=[in])", r"\1", value.strip().lower()))
+    except ValueError:
+        raise ValueError(f"{value[:80]!r} is not a number") from None
+
+
+def element(value: str, kind: DType) -> Any:
+    if kind.is_float:
+        return number(value)
+    if kind.is_complex:
+        return complex(value)
+    if kind.is_bool:
+        return boolean(value)
+    lowest = -(1 << kind.bits - 1) if kind.is_signed else 0
+    if not re.fullmatch(r"[-+]?[0-9]{1,20}", value.strip()) or not 0 <= int(value) - lowest < 1 << kind.bits:
+        raise ValueError(f"{kind} cannot hold {value[:80]!r}")
+    return int(value)
+
+
+def element_run(value: str, kind: DType) -> tuple[int, Any]:
+    """`3*0.5` is three halves."""
+    repeats, star, rest = value.partition("*")
+    if star and integer(repeats) < 0:
+        raise ValueError(f"{value[:80]!r} repeats a value less than no times")
+    return (integer(repeats), element(rest, kind)) if star else (1, element(value, kind))
+
+
+def index_run(value: str) -> range:
+    """One index, or `start:stop` or `start:stop:step`."""
+    bounds = [integer(part) for part in value.split(":")]
+    if len(bounds) > 3 or bounds[2:] == [0]:
+        raise ValueError(f'{value[:80]!r} is neither an index nor a run such as "0:64:2"')
+    return range(*bounds) if bounds[1:] else range(bounds[0], bounds[0] + 1)
+
+
 def epsilon(value: str | float) -> float:
     try:
-        number = float(value)
+        found = float(value)
     except ValueError:
-        number = -1
-    if not 0 <= number < 1:
+        found = -1
+    if not 0 <= found < 1:
         raise ValueError(f"{value!r} is not an epsilon, such as 1e-5 or 0.001")
-    return number
+    return found

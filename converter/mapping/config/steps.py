@@ -1,19 +1,58 @@
-"""The `ops` of a rule. A new op is one function here, over one in `tensor.ops`."""
+"""The `ops` of a rule, and the descriptions of tensors. Each op is a function of `tensor.steps`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 from converter.mapping.config import spelling
 from converter.mapping.config.document import Item, scalar
-from converter.mapping.config.model import Step
-from converter.tensor import Entry, Tensor, ops, steps
+from converter.mapping.config.makers import INTEGER, integers, read_indices, read_maker
+from converter.mapping.config.model import MAX_STEPS, Description, Step, depth_of
+from converter.mapping.config.scope import Scope
+from converter.tensor import Entry, Tensor, ops, quantised, steps
 
-INTEGER = scalar(spelling.integer)
+_STARTS = ("from", *steps.MAKERS)
 
 
-def integers(item: Item) -> tuple[int, ...]:
-    return item.each(INTEGER)
+def read_description(item: Item) -> Description:
+    """As `steps.as_data` writes it. A bare name is short for `{from: name}`."""
+    given = _parts(item, *_STARTS, "shape", "dtype", "ops", "expect") if _is_mapping(item) else {"from": item}
+    if len(given.keys() & _STARTS) != 1:
+        raise item.error("a tensor needs exactly one of `from`, `fill` and `values`")
+    if "from" in given and given.keys() & {"shape", "dtype"}:
+        raise item.error("`shape` and `dtype` go with `fill` and `values`; use `expect`, `reshape` or `cast`")
+    start = partial(Scope.stored, name=given["from"].text()) if "from" in given else read_maker(given, item)
+    chain = given["ops"].each(read_step) if "ops" in given else ()
+    expected = integers(given["expect"]) if "expect" in given else None
+    if depth_of(chain) > MAX_STEPS:
+        raise item.error(f"the tensor is past the limit of {MAX_STEPS} ops in a row")
+
+    def build(scope: Scope) -> Entry:
+        entry = first = start(scope)
+        try:
+            for step in chain:
+                entry = step.applied(entry, scope)
+            if expected not in (None, entry.tensor.shape):
+                raise ValueError(
+                    f"this config is for another model: it expects {list(expected or ())}, "
+                    f"but gets {list(entry.tensor.shape)}"
+                )
+        except ValueError as error:
+            origin = f"{first.sources[0]!r} {list(first.tensor.shape)}: " if first.sources else ""
+            raise ValueError(f"{origin}{error}") from error
+        return entry
+
+    return Description(item.where, build, depth_of(chain))
+
+
+def _is_mapping(item: Item) -> bool:
+    return isinstance(item.value, dict)
+
+
+def _parts(item: Item, *keys: str) -> dict[str, Item]:
+    return item.fields(dict.fromkeys(keys, lambda inner: inner))
 
 
 def read_step(item: Item) -> Step:
@@ -28,16 +67,16 @@ def read_step(item: Item) -> Step:
 def _over_axes(name: str, op: Callable[..., Entry], key: str, required: bool) -> Callable[[Item], Step]:
     def read(item: Item) -> Step:
         if isinstance(item.value, dict):
-            given = item.fields(dict.fromkeys([key, "axis"], lambda inner: inner))
+            given = _parts(item, key, "axis")
             if len(given) != 1:
                 raise item.error(f"`{name}` takes one list, as in {{{name}: [0]}}")
             (item,) = given.values()
         if item.value is None:
             if required:
                 raise item.error(f"`{name}` needs its {key}, as in {{{name}: [0]}}")
-            return Step(name, op)
+            return Step(name, lambda entry, _: op(entry))
         numbers = integers(item)
-        return Step(f"{name} {list(numbers)}", lambda entry: op(entry, numbers))
+        return Step(f"{name} {list(numbers)}", lambda entry, _: op(entry, numbers))
 
     return read
 
@@ -54,12 +93,12 @@ def _slice(item: Item) -> Step:
             "`slice` needs a start, a stop or a non-zero step, as in {slice: {axis: 0, stop: 10}}"
         )
 
-    def apply(entry: Entry) -> Entry:
+    def apply(entry: Entry, scope: Scope) -> Entry:
         length = ops.length_of(entry.tensor, axis)
         if max(abs(start or 0), abs(stop or 0)) > length:
             raise ValueError(f"axis {axis} has only length {length}")
         part = steps.slice_axis(entry, axis, slice(start, stop, step))
-        if length and not part.tensor.shape[axis]:
+        if length and not part.tensor.shape[axis] and (start != stop or scope.captures is not None):
             raise ValueError("nothing would be left")
         return part
 
@@ -74,7 +113,7 @@ def _rearrange(item: Item) -> Step:
     pattern = given.pop("pattern").text()
     sizes = {axis: INTEGER(size) for axis, size in given.items()}
 
-    def apply(entry: Entry) -> Entry:
+    def apply(entry: Entry, scope: Scope) -> Entry:
         from converter.tensor.rearrange import rearrange
 
         return rearrange(entry, pattern, sizes)
@@ -84,9 +123,75 @@ def _rearrange(item: Item) -> Step:
 
 def _cast(item: Item) -> Step:
     dtype = item.parsed(spelling.dtype)
-    return Step(f"cast to {dtype}", lambda entry: steps.cast(entry, dtype, fixes_type=True))
+
+    def apply(entry: Entry, scope: Scope) -> Entry:
+        return steps.cast(entry, dtype, fixes_type=scope.captures is not None)
+
+    return Step(f"cast to {dtype}", apply)
 
 
+def _take(item: Item) -> Step:
+    given = item.fields({"axis": INTEGER, "indices": read_indices})
+    if "indices" not in given:
+        raise item.error("`take` needs its indices, as in {take: {axis: 0, indices: [2, 0, 1]}}")
+    return Step(
+        "take",
+        lambda entry, scope: steps.take(entry, given.get("axis", 0), given["indices"](scope)),
+        words_itself=True,
+    )
+
+
+def _concat(item: Item) -> Step:
+    given = item.fields({"axis": INTEGER, "with": lambda inner: inner.each(read_description)})
+    if not (others := given.get("with")):
+        raise item.error("`concat` needs the other tensors, as in {concat: {axis: 0, with: [b, c]}}")
+
+    def apply(entry: Entry, scope: Scope) -> Entry:
+        return steps.concat([entry, *(other.build(scope) for other in others)], given.get("axis", 0))
+
+    return Step("concat", apply, max(other.depth for other in others), words_itself=True)
+
+
+def _binary(name: str, item: Item) -> Step:
+    if _is_mapping(item):
+        operand = read_description(item)
+        return Step(
+            name,
+            lambda entry, scope: steps.BINARY[name](entry, operand.build(scope)),
+            operand.depth,
+            words_itself=True,
+        )
+    try:
+        number = spelling.number(item.text())
+    except ValueError as error:
+        raise item.error(f"{error}; a tensor is given as {{{name}: {{from: NAME}}}}") from error
+    return Step(name, lambda entry, _: steps.BINARY[name](entry, number), words_itself=True)
+
+
+def _function(name: str, item: Item) -> Step:
+    if item.value is not None:
+        raise item.error(f"`{name}` takes nothing: write it as in ops: [{name}]")
+    return Step(name, lambda entry, _: steps.function(entry, name))
+
+
+def _quantisation(name: str, item: Item) -> Step:
+    given = item.fields(_QUANTISATION_KEYS)
+    operands = {key: value for key, value in given.items() if isinstance(value, Description)}
+
+    def apply(entry: Entry, scope: Scope) -> Entry:
+        return quantised.STEPS[name](
+            entry, given | {key: each.build(scope) for key, each in operands.items()}
+        )
+
+    return Step(name, apply, max((operand.depth for operand in operands.values()), default=0))
+
+
+_QUANTISATION_KEYS: dict[str, Callable[[Item], Any]] = {
+    **dict.fromkeys(["scale", "zero_point"], read_description),
+    **dict.fromkeys(["axis", "block_size", "bits", "columns"], INTEGER),
+    "dtype": lambda item: item.parsed(spelling.dtype).name,
+    "levels": lambda item: list(item.each(scalar(spelling.number))),
+}
 _OPS: dict[str, Callable[[Item], Step]] = {
     "transpose": _over_axes("transpose", steps.transpose, "axes", required=False),
     "reshape": _over_axes("reshape", steps.reshape, "shape", required=True),
@@ -96,4 +201,11 @@ _OPS: dict[str, Callable[[Item], Step]] = {
     "slice": _slice,
     "rearrange": _rearrange,
     "cast": _cast,
+    "take": _take,
+    "concat": _concat,
+    "broadcast": _over_axes("broadcast", steps.broadcast, "shape", required=True),
+    **{name: _over_axes(name, op, "axes", required=True) for name, op in steps.REDUCTIONS.items()},
+    **{name: partial(_binary, name) for name in steps.BINARY},
+    **{name: partial(_function, name) for name in steps.FUNCTIONS},
+    **{name: partial(_quantisation, name) for name in quantised.STEPS},
 }

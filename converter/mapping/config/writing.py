@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from converter.errors import ConfigError
+from converter.mapping.config.document import MAX_BYTES
 from converter.text import printable
 
 _PLAIN = re.compile(r"[A-Za-z_][\w./#-]*", re.ASCII)
@@ -16,7 +18,14 @@ _LONGEST_SIMPLE_KEY = 1000
 
 def as_yaml(data: Mapping[str, Any], comments: Mapping[str, str], heading: str) -> str:
     """One line for each of the `tensors`, with its comment."""
-    return "\n".join(_lines(data, comments, heading)) + "\n"
+    text = "\n".join(_lines(data, comments, heading)) + "\n"
+    if len(text.encode()) > MAX_BYTES:
+        longest = max(data["tensors"], key=lambda name: len(_flow(data["tensors"][name])))
+        raise ConfigError(
+            f"the config would be past the limit of {MAX_BYTES:,} bytes, and {longest!r} is its longest; "
+            "write the weights with `convert --like` instead"
+        )
+    return text
 
 
 def _lines(data: Mapping[str, Any], comments: Mapping[str, str], heading: str) -> Iterator[str]:
@@ -25,7 +34,7 @@ def _lines(data: Mapping[str, Any], comments: Mapping[str, str], heading: str) -
     yield "tensors:"
     for name, description in data["tensors"].items():
         key = _flow(name)
-        if len(key) > _LONGEST_SIMPLE_KEY:
+        if len(key.encode()) > _LONGEST_SIMPLE_KEY:
             key = f"? {key}\n  "
         comment = f"  # {printable(comments[name])}" if comments.get(name) else ""
         yield f"  {key}: {_flow(description)}{comment}"

@@ -9,9 +9,8 @@ from typing import Any
 import yaml
 
 from converter.errors import ConfigError
-from converter.mapping.config.document import MAX_DEPTH, Item
+from converter.mapping.config.document import MAX_BYTES, MAX_DEPTH, Item, depth_limit
 
-MAX_BYTES = 32 << 20
 MAX_ALIASED_VALUES = 200_000
 
 _CHARACTERS_PER_VALUE = 100
@@ -55,19 +54,21 @@ class _Builder:
             raise ConfigError(f"{self._label}: the file is empty")
         return found[0]
 
-    def _item(self, event: Any, depth: int) -> Item:
+    def _item(self, event: Any, depth: int, limit: int = MAX_DEPTH) -> Item:
         item = Item(None, f"{self._label}:{event.start_mark.line + 1}")
         if isinstance(event, yaml.ScalarEvent):
             item.value = event.value if event.style or event.value not in ("", "~", "null") else None
+            item.is_quoted = bool(event.style)
             item.weight += len(event.value) // _CHARACTERS_PER_VALUE
         elif isinstance(event, yaml.AliasEvent):
             return self._alias(event.anchor or "", item)
-        elif depth >= MAX_DEPTH:
-            raise item.error(f"nesting is deeper than the limit of {MAX_DEPTH}")
+        elif depth >= limit:
+            raise item.error(f"nesting is deeper than the limit of {limit}")
         else:
-            children = []
+            children: list[Item] = []
             while not isinstance(child := next(self._events), yaml.CollectionEndEvent):
-                children.append(self._item(child, depth + 1))
+                key = children[-1].value if len(children) % 2 else None
+                children.append(self._item(child, depth + 1, depth_limit(key, depth, limit)))
             item.weight += sum(child.weight for child in children)
             item.value = children if isinstance(event, yaml.SequenceStartEvent) else _mapping(children)
         if event.anchor:
@@ -92,7 +93,7 @@ def _mapping(children: list[Item]) -> dict[str, Item]:
     own: dict[str, Item] = {}
     for key, value in zip(children[::2], children[1::2]):
         name = key.text()
-        if name == "<<":
+        if name == "<<" and not key.is_quoted:
             for base in value.items():
                 merged = base.mapping() | merged
         elif name in own:

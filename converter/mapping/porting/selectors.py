@@ -7,7 +7,7 @@ from collections import Counter
 from converter.layers import Network
 from converter.layers.kinds import Found
 from converter.mapping.config import Config, LayerSetting
-from converter.mapping.rules import MOST_SUGGESTIONS
+from converter.mapping.config.scope import MOST_SUGGESTIONS
 from converter.text import listed, suggestion
 
 # Ops whose name says what the layer is.
