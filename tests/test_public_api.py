@@ -11,19 +11,23 @@ Batch ConfigError Contents Conversion ConversionError DType Diff Graph Inspectio
 MatchError MissingExtraError Model ModelError Node OutputError Tensor TensorDiff ValueInfo
 Verification WeightportError Writer
 """
+PORTING = "inputs=None, shapes=None, outputs=None, allow_missing=None, proof=True"
 FUNCTIONS = {
     "batch": "(inputs, output, *, jobs=None, executor=None, scheduler=None, config=None, layout=None, "
     "like=None, dtype=None, dequantize=None, fold_batchnorm=None, batchnorm_epsilon=None, "
-    "format=None, max_shard_size=None, dry_run=False, force=False, progress=None)",
+    "format=None, max_shard_size=None, trial_inputs=None, shapes=None, outputs=None, "
+    "allow_missing=None, proof=True, dry_run=False, force=False, progress=None)",
     "convert": "(model, output=None, *, config=None, layout=None, like=None, dtype=None, dequantize=None, "
     "fold_batchnorm=None, batchnorm_epsilon=None, format=None, max_shard_size=None, "
-    "dry_run=False, report=None, force=False, progress=None)",
+    f"{PORTING}, dry_run=False, report=None, force=False, progress=None, search_progress=None)",
     "diff": "(a, b, *, atol=0.0, rtol=0.0, ignore_dtype=False)",
     "inspect": "(source, pattern=None)",
     "load": "(source, external_data=None)",
-    "load_into": "(target, model, *, config=None)",
-    "match": "(model, like, output=None, *, config=None, layout=None, batchnorm_epsilon=None, force=False)",
-    "verify": "(onnx, model, weights=None, *, inputs=None, shapes=None, seed=0, atol=None, rtol=None)",
+    "load_into": f"(target, model, *, config=None, {PORTING}, progress=None)",
+    "match": "(model, like, output=None, *, config=None, layout=None, batchnorm_epsilon=None, "
+    f"{PORTING}, force=False, progress=None)",
+    "verify": "(onnx, model, weights=None, *, inputs=None, shapes=None, outputs=None, "
+    "seed=0, atol=None, rtol=None)",
 }
 
 

@@ -2,42 +2,56 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 from converter.api.load import load
+from converter.api.porting import Options, port_to
 from converter.errors import ConfigError
 from converter.frameworks.adapting import adapt
-from converter.graph import build_graph
 from converter.mapping.config import ConfigSource, load_config
-from converter.mapping.matching import Match, match_target, plan_for_match
-from converter.proof.inputs import Trial, candidate_feeds
-from converter.proof.reference import Reference
+from converter.mapping.match import Match
+from converter.pipeline.stream import Progress
 from converter.reader import ModelSource
 
 
-def load_into(target: object, model: ModelSource, *, config: ConfigSource | None = None) -> Match:
-    """Fill a live PyTorch, Keras, Flax NNX or MLX model with an ONNX model's weights: wholly, or not at all.
+def load_into(
+    target: object,
+    model: ModelSource,
+    *,
+    config: ConfigSource | None = None,
+    inputs: Any = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    allow_missing: Sequence[str] | None = None,
+    proof: bool = True,
+    progress: Progress | None = None,
+) -> Match:
+    """Fill a live PyTorch, Keras, Flax NNX or MLX model with an ONNX model's weights, and prove the result.
 
-    The target is run in inference mode, to learn the order of its calls, and of its flattened feature maps.
+    Print the result to see what was restored, kept and left out.
 
     Args:
-        target: the user's model.
+        target: the user's model. It keeps its types, its device and its mode.
         model: a path, an `hf://` address, bytes, or a loaded Model.
-        config: its `layers` settle or override pairings, and its `drop` rules leave weights out.
+        config: its `layers` settle pairings, and its `drop` rules leave weights out.
+        inputs: arrays as the ONNX model takes them: by name, as a tuple, just one, or a file of them.
+            The rest are made up.
+        shapes: by name, the shapes of made-up inputs that have symbolic dimensions.
+        outputs: the names of the ONNX outputs that the target must give. The default is all.
+        allow_missing: patterns for the parameters that may keep their values, though the file lacks them.
+        proof: if false, neither model is run, and weights pair only as with a template.
+        progress: called with the steps of the search done so far, and the steps in all.
 
     Raises:
-        MatchError: if the pairing is not certain, or a layer's settings differ in a way that no weights mend.
+        WeightportError: unless the port is proved. The target then has the values that it had.
     """
     live = adapt(target)
-    settings = load_config(config, layout=live.layout)
-    loaded = load(model)
-    loaded.check_files()
     if not live.holds_weights:
         raise ConfigError(
             f"{live.label} is a Flax linen module, which holds no weights; "
             "write its variables to a file with converter.convert(model, output, like=module)"
         )
-    live.build(next(candidate_feeds(Reference(loaded, build_graph(loaded)), live, Trial())))
-    described = live.describe()
-    found = match_target(loaded, described, settings)
-    arrays = plan_for_match(loaded, described, found).tensors
-    live.assign(arrays)
-    return found
+    settings = load_config(config, layout=live.layout)
+    options = Options(inputs, shapes, outputs, allow_missing, proof, progress)
+    return port_to(live, load(model), settings, options, keep=True)

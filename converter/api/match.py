@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from converter.api.load import load
-from converter.api.template import describe_template
-from converter.checkpoints import open_checkpoint
-from converter.collector import collector_paused
+from converter.api.porting import Like, Options
 from converter.mapping.config import ConfigSource, load_config
-from converter.mapping.matching import Match, match_target, plan_for_match
-from converter.pipeline.staging import write_text
+from converter.mapping.match import Match
+from converter.pipeline.staging import check_replaceable, write_text
+from converter.pipeline.stream import Progress
 from converter.reader import ModelSource
 
 
@@ -22,15 +23,23 @@ def match(
     config: ConfigSource | None = None,
     layout: str | None = None,
     batchnorm_epsilon: float | None = None,
+    inputs: Any = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    allow_missing: Sequence[str] | None = None,
+    proof: bool = True,
     force: bool = False,
+    progress: Progress | None = None,
 ) -> Match:
-    """Pair the ONNX model's layers with the target's, and give the result as an ordinary config.
+    """Find the port to a target, and give it as a config that repeats it with no framework.
+
+    Arguments not listed here are `load_into`'s.
 
     Args:
         model: a path, an `hf://` address, bytes, or a loaded Model.
-        like: a checkpoint of the untrained target, or a live PyTorch, Keras, Flax NNX or MLX model.
+        like: `package.module:factory`, `file.py:factory` or a live model, which is left unchanged;
+            or a checkpoint of the untrained target, which proves nothing.
         output: a YAML file to receive the config, with the evidence in comments.
-        config: its `layers` settle or override pairings, and its `drop` rules leave weights out.
         layout: the target's framework, where a template does not tell.
         batchnorm_epsilon: the target's, which a template does not tell.
         force: replace an existing `output`.
@@ -40,19 +49,11 @@ def match(
     """
     settings = load_config(config, layout=layout, batchnorm_epsilon=batchnorm_epsilon)
     loaded = load(model)
-    inputs = [*loaded.check_files(), *filter(None, [settings.path])]
-    if isinstance(like, str | os.PathLike):
-        template = open_checkpoint(like)
-        inputs += template.files
-        target = describe_template(template)
-    else:
-        from converter.frameworks.adapting import adapt
-
-        target = adapt(like).describe()
-    with collector_paused():
-        found = match_target(loaded, target, settings)
-        # Some refusals, such as an unknown feature map, show only in the plan.
-        plan_for_match(loaded, target, found)
+    target = Like(like, Options(inputs, shapes, outputs, allow_missing, proof, progress))
+    read = [*loaded.check_files(), *filter(None, [settings.path]), *target.files]
     if output is not None:
-        write_text(os.fspath(output), found.to_yaml(), inputs, force)
+        check_replaceable([os.fspath(output)], read, force)
+    found = target.match(loaded, settings, None, layout)
+    if output is not None:
+        write_text(os.fspath(output), found.to_yaml(), read, force)
     return found

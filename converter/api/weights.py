@@ -6,12 +6,11 @@ from collections.abc import Sequence
 
 from converter.checkpoints import Checkpoint, open_checkpoint
 from converter.errors import MatchError, ModelError
+from converter.frameworks.keras.layout import TOP_LEVEL
 from converter.frameworks.pytorch.layout import BATCH_COUNTER
 from converter.proof.failures import cause_of
 from converter.proof.live import LiveModel
 from converter.text import listed
-
-_KERAS_ROOT = "top_level_model_weights"
 
 
 def load_weights(live: LiveModel, path: str) -> set[str]:
@@ -33,10 +32,12 @@ def load_weights(live: LiveModel, path: str) -> set[str]:
 
 def _load_by_key(live: LiveModel, checkpoint: Checkpoint) -> None:
     tensors = {original: checkpoint.tensors[name] for name, original in checkpoint.original_names().items()}
+    if live.layout == "flax-linen":
+        tensors = {name.replace("/", "."): tensor for name, tensor in tensors.items()}
     arrays, missing = {}, []
     for key, parameter in live.survey.parameters.items():
         if found := [tensors.pop(name) for name in (key, *parameter.aliases) if name in tensors]:
-            arrays[key] = found[-1].numpy()
+            arrays[key] = found[-1]
         elif not key.endswith(BATCH_COUNTER):
             missing.append(key)
     unused = [name for name in tensors if live.layout != "flax" or "rngs" not in name.split(".")]
@@ -50,7 +51,7 @@ def _check_layer_names(live: LiveModel, checkpoint: Checkpoint) -> None:
     stored = dict.fromkeys(path.partition("/")[0] for path in paths)
     stored.pop("optimizer_weights", None)
     wanted = [layer.name for layer in getattr(live.model, "layers", ()) if layer.weights]
-    wanted += [_KERAS_ROOT] if "" in live.survey.modules else []
+    wanted += [TOP_LEVEL] if "" in live.survey.modules else []
     missing = [name for name in wanted if name not in stored]
     _refuse(live, checkpoint, missing, [name for name in stored if name not in wanted])
 

@@ -6,13 +6,13 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converter.batches.finding import Found, find_models
 from converter.batches.job import Job, JobResult
 from converter.batches.local import default_worker_count, run_locally
-from converter.batches.options import checked
+from converter.batches.options import checked, is_live
 from converter.batches.places import assign_places
 from converter.errors import ConfigError, OutputError
 from converter.pipeline.stream import Progress
@@ -55,13 +55,18 @@ def batch(
     scheduler: str | None = None,
     config: str | os.PathLike[str] | Mapping[str, Any] | None = None,
     layout: str | None = None,
-    like: str | os.PathLike[str] | None = None,
+    like: object = None,
     dtype: object = None,
     dequantize: bool | None = None,
     fold_batchnorm: bool | None = None,
     batchnorm_epsilon: float | None = None,
     format: str | None = None,
     max_shard_size: int | str | None = None,
+    trial_inputs: Any = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] | None = None,
+    allow_missing: Sequence[str] | None = None,
+    proof: bool = True,
     dry_run: bool = False,
     force: bool = False,
     progress: Progress | None = None,
@@ -72,9 +77,12 @@ def batch(
 
     Args:
         inputs: folders, globs, model files, `hf://` addresses or YAML job lists.
-        jobs: how many processes to run on this machine. The default is one for each core, up to 16.
+        jobs: how many processes to run on this machine. The default is one for each core, up to 16;
+            or one for every four cores, if `like` names code.
         executor: runs the jobs instead. Its workers must see the same files at the same paths.
         scheduler: the address of a Dask scheduler, to run the jobs instead.
+        like: as for `convert`. With a live model, the jobs run in this process, and none is skipped.
+        trial_inputs: `convert`'s `inputs`, and the flag `--inputs`.
         force: convert every model again, and replace files that no batch wrote.
         progress: called as jobs end, with the bytes of the model files done and in all.
 
@@ -86,6 +94,8 @@ def batch(
         raise ConfigError("give only one of a number of jobs, an executor and a scheduler")
     if jobs is not None and jobs < 1:
         raise ConfigError(f"the number of jobs must be at least 1, not {jobs}")
+    if is_live(like) and (executor is not None or scheduler is not None or (jobs or 1) > 1):
+        raise ConfigError("a live model cannot go to other processes; name its code, as in like='nets:build'")
     if not os.fspath(output) or (os.path.lexists(output) and not os.path.isdir(output)):
         raise OutputError(f"{os.fspath(output)}: a batch writes into a folder, and this is not one")
     flags = {
@@ -98,6 +108,11 @@ def batch(
         "batchnorm_epsilon": batchnorm_epsilon,
         "format": format,
         "max_shard_size": max_shard_size,
+        "inputs": trial_inputs,
+        "shapes": shapes,
+        "outputs": outputs,
+        "allow_missing": allow_missing,
+        "proof": None if proof else False,
     }
     sources = [
         os.fspath(source) for source in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
@@ -155,8 +170,13 @@ def _run(
         progress(0, total)
     # With the largest first, no worker is left with a long job at the end.
     queue = sorted(work, key=lambda job: -sizes[job.place])
-    if executor is None and address is None:
-        run_locally(queue, count or default_worker_count(), finished)
+    if any(is_live(job.options.get("like")) for job in work):
+        from converter.batches.task import run_job
+
+        for job in queue:
+            finished(job, run_job(job))
+    elif executor is None and address is None:
+        run_locally(queue, count or default_worker_count(any(job.runs_code for job in work)), finished)
     else:
         from contextlib import nullcontext
 

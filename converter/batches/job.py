@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 from typing import Any, Literal, NamedTuple
 
+from converter.api.factories import Factory
+
 
 class Job(NamedTuple):
     """One conversion. `model` and `folder` are absolute, because a worker may run anywhere.
@@ -24,6 +26,10 @@ class Job(NamedTuple):
     force: bool
     dry_run: bool
     run: str
+
+    @property
+    def runs_code(self) -> bool:
+        return isinstance(self.options.get("like"), Factory)
 
     @property
     def output(self) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from converter.batches.finding import Found, find_models
@@ -20,7 +21,8 @@ def read_job_list(path: str, flags: Mapping[str, Any]) -> list[Found]:
     base = os.path.dirname(path)
     option_keys = {
         "config": lambda item: _config(item, base),
-        "like": lambda item: os.path.join(base, item.text()),
+        # A path object is never taken for the name of code.
+        "like": lambda item: Path(base, item.text()),
         **OPTION_KEYS,
     }
     job_keys = {"model": Item.text, "output": _output, **option_keys}

@@ -24,11 +24,13 @@ _ATTEMPTS = 2
 _GRACE_SECONDS = 10
 # More than this only compete for the disk, and each takes memory.
 _MOST_BY_DEFAULT = 16
+# A framework has threads of its own, and a run takes far more memory than a conversion.
+_CORES_FOR_A_MODEL = 4
 
 
-def default_worker_count() -> int:
+def default_worker_count(runs_code: bool = False) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, _MOST_BY_DEFAULT)
+    return min(max((cores or 1) // (_CORES_FOR_A_MODEL if runs_code else 1), 1), _MOST_BY_DEFAULT)
 
 
 def run_locally(jobs: Sequence[Job], count: int, finished: Callable[[Job, JobResult], None]) -> None:

@@ -6,12 +6,14 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from converter.api.factories import Factory
 from converter.errors import ConfigError
 from converter.mapping.config import Config, load_config
 from converter.mapping.config.loading import find_config
 from converter.writers import find_writer, writer_for_path
 
 _DEFAULT_FORMAT = "safetensors"
+_FOR_A_TARGET = ("inputs", "shapes", "outputs", "allow_missing", "proof")
 # Keras chooses how to read a file by this ending.
 _KERAS_SUFFIX = ".weights.h5"
 
@@ -20,10 +22,11 @@ def checked(options: Mapping[str, Any], output: str | None = None) -> dict[str, 
     """`convert`'s arguments as plain data, with absolute paths. `format` is set unless `output` tells it."""
     flags = {name: value for name, value in options.items() if value is not None}
     source, like = flags.pop("config", None), flags.pop("like", None)
+    for_target = {name: flags.pop(name) for name in _FOR_A_TARGET if name in flags}
     if isinstance(source, Config):
         raise ConfigError("a batch needs its config as a path, a shipped config's name or a dict")
     config = load_config(source, **flags)
-    result = {name: getattr(config, name) for name in flags}
+    result = {name: getattr(config, name) for name in flags} | for_target
     if "dtype" in result:
         result["dtype"] = result["dtype"].name
     if isinstance(source, Mapping):
@@ -31,9 +34,9 @@ def checked(options: Mapping[str, Any], output: str | None = None) -> dict[str, 
     elif source is not None:
         result["config"] = os.path.abspath(find_config(os.fspath(source)))
     if like is not None:
-        result["like"] = os.path.abspath(like)
-        if not os.path.exists(like):
-            raise ConfigError(f"{os.fspath(like)}: there is no such template")
+        result["like"] = _target(like)
+    if isinstance(inputs := result.get("inputs"), str | os.PathLike):
+        result["inputs"] = _existing(inputs, "file of inputs")
     if output is not None and not config.format:
         writer_for_path(output)
     else:
@@ -42,7 +45,30 @@ def checked(options: Mapping[str, Any], output: str | None = None) -> dict[str, 
     return result
 
 
-def output_suffix(format: str, like: str | None) -> str:
+def is_live(like: object) -> bool:
+    return like is not None and not isinstance(like, str | os.PathLike | Factory)
+
+
+def output_suffix(format: str, template: str | None) -> str:
     suffix = find_writer(format).suffixes[0]
-    like_keras = like is not None and like.lower().endswith(_KERAS_SUFFIX)
+    like_keras = template is not None and template.lower().endswith(_KERAS_SUFFIX)
     return _KERAS_SUFFIX if suffix == ".h5" and like_keras else suffix
+
+
+def _target(like: Any) -> object:
+    """A Factory, a live model, or a template's path as text."""
+    if factory := Factory.named_by(like):
+        if factory.code.endswith(".py"):
+            _existing(factory.code, "file")
+        return factory
+    if not is_live(like):
+        return _existing(like, "template")
+    from converter.frameworks.adapting import adapt
+
+    return adapt(like).model
+
+
+def _existing(path: str | os.PathLike[str], what: str) -> str:
+    if not os.path.exists(path):
+        raise ConfigError(f"{os.fspath(path)}: there is no such {what}")
+    return os.path.abspath(path)

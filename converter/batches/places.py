@@ -70,7 +70,8 @@ def _distinct(models: Sequence[Found]) -> list[tuple[Found, str]]:
     suffix_for = cache(output_suffix)
     for found in models:
         options = found.options
-        suffix = "" if found.output else suffix_for(options["format"], options.get("like"))
+        template = like if isinstance(like := options.get("like"), str) else None
+        suffix = "" if found.output else suffix_for(options["format"], template)
         first, _ = jobs.setdefault((found.model, found.output or suffix), (found, suffix))
         if first.options != options:
             raise ConfigError(

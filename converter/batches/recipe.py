@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import os
+import pickle
 from collections.abc import Sequence
 from contextlib import suppress
 
 from converter import hub
+from converter.api.factories import Factory
 from converter.batches.job import Job
 from converter.batches.records import digest
 from converter.pipeline.shards import INDEX_SUFFIX
@@ -22,15 +24,30 @@ class Recipe:
         self._data_folder = os.path.dirname(path)
         options = dict(job.options)
         if isinstance(options.get("config"), str):
-            with open(options["config"], "rb") as file:
-                options["config"] = digest(file.read())
+            options["config"] = _content(options["config"])
         if "like" in options:
-            options["like"] = [_version(part) for part in _template_files(options["like"])]
+            options["like"] = _target(options["like"], job)
+        if (inputs := options.get("inputs")) is not None:
+            options["inputs"] = _version(inputs) if isinstance(inputs, str) else digest(pickle.dumps(inputs))
         self._known = repr((__version__, sorted(options.items()), _version(path)))
 
     def digest(self, external_data: Sequence[str]) -> str:
         versions = [_version(os.path.join(self._data_folder, location)) for location in external_data]
         return digest(f"{self._known}{versions}".encode())
+
+
+def _target(like: object, job: Job) -> object:
+    if isinstance(like, str):
+        return [_version(part) for part in _template_files(like)]
+    if isinstance(like, Factory):
+        source = like.source()
+        return like.code, like.name, source and _content(source)
+    return job.run  # Nothing tells whether a live model has changed.
+
+
+def _content(path: str) -> str:
+    with open(path, "rb") as file:
+        return digest(file.read())
 
 
 def _version(path: str) -> tuple[int, ...]:

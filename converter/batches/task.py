@@ -6,8 +6,10 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
 
-from converter.api.convert import convert
+from converter.api.convert import Conversion, convert
 from converter.api.load import load
 from converter.batches import records
 from converter.batches.job import Job, JobResult, failure
@@ -83,12 +85,28 @@ def _result(job: Job, record: Record) -> JobResult:
     )
 
 
+def _options(job: Job) -> dict[str, Any]:
+    """A template stays a path, whatever its name looks like."""
+    like = job.options.get("like")
+    return job.options | ({"like": Path(like)} if isinstance(like, str) else {})
+
+
+def _notes(done: Conversion) -> list[str]:
+    return done.summary() if done.match else done.plan.notes
+
+
 def _plan(job: Job, model: Model, record: Record | None) -> JobResult:
-    done = convert(model, job.output, dry_run=True, **job.options)
+    done = convert(model, job.output, dry_run=True, **_options(job))
     _replaceable_files(job, record, done.files, done.inputs)
     plan = done.plan
     return JobResult(
-        job.model, job.output, "planned", (*done.files,), len(plan.entries), plan.nbytes, notes=(*plan.notes,)
+        job.model,
+        job.output,
+        "planned",
+        (*done.files,),
+        len(plan.entries),
+        plan.nbytes,
+        notes=(*_notes(done),),
     )
 
 
@@ -96,7 +114,7 @@ def _write(job: Job, model: Model, workshop: str, previous: Record | None, recip
     output = job.output
     _replaceable_files(job, previous, [], [])  # Refuse before the work, where that is possible.
     try:
-        done = convert(model, os.path.join(workshop, os.path.basename(output)), **job.options)
+        done = convert(model, os.path.join(workshop, os.path.basename(output)), **_options(job))
     except OutputError as error:
         parent = os.path.dirname(output)
         raise OutputError(*(problem.replace(workshop, parent) for problem in error.problems)) from error
@@ -112,7 +130,7 @@ def _write(job: Job, model: Model, workshop: str, previous: Record | None, recip
         run=job.run,
         tensors=len(done.plan.entries),
         nbytes=done.plan.nbytes,
-        notes=done.plan.notes,
+        notes=_notes(done),
     )
     with signals_deferred():
         records.write(job.folder, job.place, record)

@@ -29,6 +29,8 @@ def serve() -> None:
             signal.signal(number, _stop)
         threading.Thread(target=_listen, args=(requests, jobs), daemon=True).start()
         while job := jobs.get():
+            if job.runs_code:
+                gc.enable()  # A framework's arrays hang in cycles.
             pickle.dump(run_job(job), replies)
             replies.flush()
             gc.collect()  # One pass per job, which also unmaps its model.

@@ -8,6 +8,7 @@ import gc
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -23,21 +24,23 @@ _COMMANDS = {
     "convert": "write a model's weights as safetensors, npz or HDF5",
     "inspect": "show what is in a model or a weights file",
     "diff": "compare the tensors of two files",
-    "match": "pair a model's layers with your own, and write the config",
+    "match": "find the port to your own model, and write it as a config",
     "verify": "run the ONNX model and your port, and compare them",
     "batch": "convert many models",
 }
 _EXAMPLE = "example:\n  weightport convert model.onnx --layout pytorch -o model.safetensors"
 _MOST_PROBLEMS = 40
+_NAMES_CODE = re.compile(r":\w+$")
 _FORMATTER = partial(argparse.RawDescriptionHelpFormatter, width=80, max_help_position=28)
 
 
 def script() -> int:
     """The installed command. Unlike `main`, it has the process to itself, and need not tidy up."""
-    if sys.argv[1:2] != ["verify"]:
+    runs_a_model = any(map(_NAMES_CODE.search, sys.argv[1:]))
+    if not runs_a_model:
         # Nothing else multiplies matrices, and starting OpenBLAS's threads slows numpy's import.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    if sys.argv[1:2] not in (["verify"], ["batch"]):
+    if not runs_a_model and sys.argv[1:2] != ["batch"]:
         gc.disable()
     status = main()
     gc.freeze()
@@ -45,6 +48,7 @@ def script() -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    arguments = argparse.Namespace()
     with _stoppable(), redirect_stdout(_tolerant(sys.stdout)), redirect_stderr(_tolerant(sys.stderr)):
         try:
             try:
@@ -55,11 +59,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                 if sys.stdout:
                     sys.stdout.flush()
         except WeightportError as error:
-            return _fail(error.problems)
+            return _fail(error.problems, arguments)
         except MemoryError:
-            return _fail(["out of memory"])
+            return _fail(["out of memory"], arguments)
         except OSError as error:
-            return _fail([f"{error.filename}: {error.strerror}" if error.filename else str(error)])
+            return _fail([f"{error.filename}: {error.strerror}" if error.filename else str(error)], arguments)
         except KeyboardInterrupt as stop:
             print("interrupted", file=sys.stderr)
             return 128 + _signal_behind(stop)
@@ -147,14 +151,21 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             module = importlib.import_module(f"converter.cli.{name}")
             command.description, command.epilog = f"{summary[0].upper()}{summary[1:]}.", module.EXAMPLE
             module.add_arguments(command)
+            command.add_argument(
+                "--all-problems",
+                action="store_true",
+                help=f"print every problem, not the first {_MOST_PROBLEMS}",
+            )
             command.set_defaults(run=module.run, usage_error=command.error)
     return parser.parse_args(argv)
 
 
-def _fail(problems: Sequence[str]) -> int:
-    for problem in problems[:_MOST_PROBLEMS]:
+def _fail(problems: Sequence[str], arguments: argparse.Namespace) -> int:
+    shown = problems if getattr(arguments, "all_problems", False) else problems[:_MOST_PROBLEMS]
+    for problem in shown:
         first, *rest = map(printable, problem.split("\n"))
         print(f"error: {first}", *rest, sep="\n", file=sys.stderr)
-    if len(problems) > _MOST_PROBLEMS:
-        print(f"... and {len(problems) - _MOST_PROBLEMS:,} more problems", file=sys.stderr)
+    if hidden := len(problems) - len(shown):
+        saved = ", and --report FILE.json saves them" if "report" in arguments else ""
+        print(f"... and {hidden:,} more problems; --all-problems prints them{saved}", file=sys.stderr)
     return 1

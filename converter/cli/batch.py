@@ -25,7 +25,7 @@ _MOST_LINES = 5
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("inputs", nargs="+", metavar="INPUT", help="a folder, glob, model, hf:// address or YAML job list")
+    add("sources", nargs="+", metavar="INPUT", help="a folder, glob, model, hf:// address or YAML job list")
     add("-o", "--output", required=True, metavar="FOLDER", help="the folder to write into")
     engine = parser.add_mutually_exclusive_group().add_argument
     engine("-j", "--jobs", type=typed(_count), metavar="N", help="processes to run; by default, one per core")
@@ -35,14 +35,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    options = conversion_options(arguments)
+    options["trial_inputs"] = options.pop("inputs")
     with progress_bar(arguments.quiet) as progress:
         result = batch(
-            arguments.inputs,
+            arguments.sources,
             arguments.output,
             jobs=arguments.jobs,
             scheduler=arguments.scheduler,
             progress=progress,
-            **conversion_options(arguments),
+            **options,
         )
     # A reader that has gone, such as `head`, must not turn a failure into success.
     with suppress(*([BrokenPipeError] if result.failed else [])):
@@ -51,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
         elif not arguments.quiet:
             print("\n".join(_table(result)), flush=True)
     for job in result.failed:
-        print("\n".join(map(printable, _error_lines(job))), file=sys.stderr)
+        print("\n".join(map(printable, _error_lines(job, arguments.all_problems))), file=sys.stderr)
     return 1 if result.failed else 0
 
 
@@ -80,9 +82,9 @@ def _table(result: Batch) -> Iterator[str]:
     yield f"{counted(len(result.jobs), 'job')} in {result.seconds:.2f} s: {counts}"
 
 
-def _error_lines(job: JobResult) -> Iterator[str]:
+def _error_lines(job: JobResult, in_full: bool) -> Iterator[str]:
     first, *rest = (job.error or "").split("\n")
     yield f"error: {first}" if job.model in first else f"error: {job.model}: {first}"
-    yield from (f"  {line}" for line in rest[:_MOST_LINES])
-    if len(rest) > _MOST_LINES:
+    yield from (f"  {line}" for line in (rest if in_full else rest[:_MOST_LINES]))
+    if len(rest) > _MOST_LINES and not in_full:
         yield f"  ... and {counted(len(rest) - _MOST_LINES, 'more line')}, which --json shows"

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from converter.api.convert import Conversion, convert
-from converter.cli.options import add_conversion_flags, conversion_options
+from converter.cli.options import add_conversion_flags, conversion_options, printing_to_stderr
 from converter.cli.progress import progress_bar
 from converter.tensor import DTYPES, Tensor
 from converter.text import byte_size, counted, printable
@@ -15,24 +15,28 @@ from converter.text import byte_size, counted, printable
 EXAMPLE = """examples:
   weightport convert model.onnx -o model.safetensors
   weightport convert w600k_r50.onnx -c arcface-r50 --layout mlx -o r50.npz
-  weightport convert model.onnx --like untrained.safetensors -o out.safetensors"""
+  weightport convert model.onnx --like my_model.py:build -o out.safetensors"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX file, or hf://owner/repo/path.onnx")
     parser.add_argument("-o", "--output", metavar="OUT", help="the file to write: .safetensors, .npz or .h5")
     add_conversion_flags(parser)
-    parser.add_argument("--report", metavar="FILE.json", help="also write the plan as JSON")
+    parser.add_argument(
+        "--report", metavar="FILE.json", help="also write the plan, or every problem, as JSON"
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:
     if not arguments.output and not arguments.dry_run:
         arguments.usage_error("name the file to write with -o, or use --dry-run")
-    with progress_bar(arguments.quiet) as progress:
-        options = conversion_options(arguments)
-        result = convert(
-            arguments.model, arguments.output, report=arguments.report, progress=progress, **options
-        )
+    with (
+        progress_bar(arguments.quiet) as writing,
+        progress_bar(arguments.quiet, counts_bytes=False) as searching,
+        printing_to_stderr(),
+    ):
+        options = dict(conversion_options(arguments), progress=writing, search_progress=searching)
+        result = convert(arguments.model, arguments.output, report=arguments.report, **options)
     if not arguments.quiet:
         lines = [*(_plan_lines(result) if result.dry_run else ()), *_summary_lines(result)]
         print("\n".join(map(printable, lines)))
@@ -70,4 +74,4 @@ def _summary_lines(result: Conversion) -> Iterator[str]:
         yield f"Widened {counted(count, 'tensor')} without loss, from {name} to {DTYPES[name].widened}"
     if plan.original_names:
         yield f"Escaped {counted(len(plan.original_names), 'name')}; the originals are in the file's metadata"
-    yield from plan.notes
+    yield from result.summary()

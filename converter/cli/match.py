@@ -5,34 +5,41 @@ from __future__ import annotations
 import argparse
 
 from converter.api.match import match
-from converter.cli.options import add_output_flags, add_target_flags, target_options
+from converter.cli.options import (
+    add_like_flag,
+    add_output_flags,
+    add_port_flags,
+    add_target_flags,
+    printing_to_stderr,
+    target_options,
+)
+from converter.cli.progress import progress_bar
 from converter.text import counted, printable
 
 EXAMPLE = """example:
-  weightport match model.onnx --like untrained.safetensors -o port.yaml
+  weightport match model.onnx --like my_model.py:build -o port.yaml
   weightport convert model.onnx -c port.yaml -o ported.safetensors"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help="an ONNX file, or hf://owner/repo/path.onnx")
-    parser.add_argument(
-        "--like", metavar="TEMPLATE", required=True, help="a checkpoint of your untrained model"
-    )
+    add_like_flag(parser, required=True)
     parser.add_argument(
         "-o", "--output", metavar="CONFIG", help="the YAML file to write; by default, print it"
     )
     add_target_flags(parser)
+    add_port_flags(parser)
     add_output_flags(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    options = target_options(arguments)
-    found = match(arguments.model, arguments.like, arguments.output, force=arguments.force, **options)
+    with progress_bar(arguments.quiet, counts_bytes=False) as progress, printing_to_stderr():
+        options = dict(target_options(arguments), force=arguments.force, progress=progress)
+        found = match(arguments.model, arguments.like, arguments.output, **options)
     if not arguments.output:
         print(found.to_yaml(), end="")
     elif not arguments.quiet:
-        layers = counted(len(found.pairs), "layer")
-        print(
-            printable(f"Matched {layers} for the {found.data['layout']} layout, and wrote {arguments.output}")
-        )
+        tensors = counted(len(found.entries), "tensor")
+        print(printable(f"Matched {tensors} for the {found.layout} layout, and wrote {arguments.output}"))
+        print(found)
     return 0

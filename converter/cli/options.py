@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any, TypeVar
 
 from converter.mapping.config import spelling
@@ -12,7 +14,6 @@ T = TypeVar("T")
 
 _TARGET = ("config", "layout", "batchnorm_epsilon")
 _CONVERSION = (
-    *_TARGET,
     "fold_batchnorm",
     "like",
     "dtype",
@@ -52,6 +53,41 @@ def add_target_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_like_flag(parser: argparse.ArgumentParser, required: bool) -> None:
+    parser.add_argument(
+        "--like",
+        metavar="TARGET",
+        required=required,
+        help="your model: package.module:factory or file.py:factory, which is run to prove the port; "
+        "or a checkpoint of it, untrained",
+    )
+
+
+def add_trial_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--inputs", metavar="FILE.npz", help="arrays by ONNX input name, in place of made-up ones")
+    add(
+        "--shape",
+        action="append",
+        type=typed(_shape),
+        metavar="[NAME=]1,3,64,64",
+        help="the shape of a made-up input, in ONNX's axis order",
+    )
+    add("--outputs", action="append", metavar="NAME", help="compare only this ONNX output; may be repeated")
+
+
+def add_port_flags(parser: argparse.ArgumentParser) -> None:
+    add_trial_flags(parser)
+    add = parser.add_argument
+    add(
+        "--allow-missing",
+        action="append",
+        metavar="PATTERN",
+        help="let these parameters keep their values, though the file lacks them",
+    )
+    add("--no-proof", action="store_true", help="run neither model, and treat yours as a template")
+
+
 def add_output_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-f", "--force", action="store_true", help="replace existing output")
     parser.add_argument("-q", "--quiet", action="store_true", help="print only errors")
@@ -60,7 +96,8 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
 def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
     add_target_flags(parser)
     add = parser.add_argument
-    add("--like", metavar="TEMPLATE", help="a checkpoint of your untrained model, whose keys the output gets")
+    add_like_flag(parser, required=False)
+    add_port_flags(parser)
     add(
         "--dtype",
         type=typed(spelling.float_dtype),
@@ -80,13 +117,32 @@ def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SIZE",
         help="write shards of at most this size, such as 2GB",
     )
-    add("--dry-run", action="store_true", help="show the plan; read no weights and write no output")
+    add("--dry-run", action="store_true", help="show the plan, and write no output")
     add_output_flags(parser)
 
 
+def trial_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    shapes = dict(arguments.shape) if arguments.shape else None
+    return {"inputs": arguments.inputs, "shapes": shapes, "outputs": arguments.outputs}
+
+
 def target_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in _TARGET}
+    port = {"allow_missing": arguments.allow_missing, "proof": not arguments.no_proof}
+    return {name: getattr(arguments, name) for name in _TARGET} | trial_options(arguments) | port
 
 
 def conversion_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(arguments, name) for name in _CONVERSION}
+    return target_options(arguments) | {name: getattr(arguments, name) for name in _CONVERSION}
+
+
+def printing_to_stderr() -> AbstractContextManager[Any]:
+    """What the user's code prints is not a result."""
+    return redirect_stdout(sys.stderr)
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, dims = text.rpartition("=")
+    sizes = [size.strip() for size in dims.replace("x", ",").split(",")]
+    if not all(size.isdecimal() for size in sizes):
+        raise ValueError(f"{text!r} is not a shape such as 1,3,224,224 or tokens=1,16")
+    return name, tuple(map(int, sizes))

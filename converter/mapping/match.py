@@ -67,17 +67,23 @@ class Match(NamedTuple):
     def to_yaml(self) -> str:
         return as_yaml(self.data, {**self.evidence, **self.kept}, _HEADING)
 
+    def restored_lines(self) -> list[str]:
+        """The tensors that the file had lost, and that were given a value which changes nothing."""
+        restored = {
+            key: entry.steps[-1]
+            for key, entry in self.entries.items()
+            if key not in self.kept and not entry.sources and entry.steps
+        }
+        return list(_sections("Restored", restored))
+
     def __str__(self) -> str:
         filled = {key: entry for key, entry in self.entries.items() if key not in self.kept}
-        restored = {
-            key: entry.steps[-1] for key, entry in filled.items() if not entry.sources and entry.steps
-        }
         read = {source for entry in filled.values() for source in entry.sources}
         left_out = {name: reason for name, reason in self.left_out.items() if name not in read}
         verdict = "proved against onnxruntime" if self.proved else "not proved by a run"
         lines = [
             f"Filled {counted(len(filled), 'tensor')} from {counted(len(read), 'stored tensor')}; {verdict}",
-            *_sections("Restored", restored),
+            *self.restored_lines(),
             *_sections("Kept", self.kept),
             *_sections("Left out", left_out),
             *self.notes,

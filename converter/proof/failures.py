@@ -26,7 +26,7 @@ def run_error(label: str, inputs: Mapping[str, Array], error: Exception) -> RunE
     return RunError(f"{label} cannot be run on {shapes_of(inputs)}: {exception_text(error)}")
 
 
-def exception_text(error: Exception) -> str:
+def exception_text(error: BaseException) -> str:
     """The exception, what it was raised from, and the innermost line of the user's code that led to it."""
     text, root = f"{type(error).__name__}: {cause_of(error)}", error.__cause__
     if isinstance(root, Exception) and cause_of(root) not in text:
@@ -40,7 +40,7 @@ def exception_text(error: Exception) -> str:
     return text
 
 
-def cause_of(error: Exception) -> str:
+def cause_of(error: BaseException) -> str:
     """The message on one line."""
     return elide(" ".join(str(error).split()), _LONGEST_CAUSE)
 

@@ -30,11 +30,15 @@ class Trial(NamedTuple):
     outputs: Sequence[str] | None = None
     seed: int = 0
 
+    @property
+    def chosen_outputs(self) -> Sequence[str]:
+        return [self.outputs] if isinstance(self.outputs, str) else self.outputs or ()
+
 
 def check_trial(model: Model, trial: Trial) -> None:
     known_shapes(model, trial, given_arrays(model, trial))
     names = [value.name for value in model.outputs]
-    for name in trial.outputs or ():
+    for name in trial.chosen_outputs:
         if name not in names:
             raise ConfigError(f"{model.label}: there is no output {name!r}{suggestion(name, names)}")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from typing import TypeAlias
 
-from converter.errors import ModelError, import_extra
+from converter.errors import ModelError
 from converter.reader.diagnosis import other_format, placeholder_cause
 from converter.reader.model import Model
 from converter.reader.wire import Data, WireError
@@ -83,7 +83,8 @@ def _check_nothing_is_cut(model: Model) -> None:
 
 
 def _from_text(data: Data, form: str, label: str) -> bytes:
-    onnx = import_extra("onnx", "onnx", f"{label}: reading ONNX's {form} form")
+    import onnx
+
     try:
         binary: bytes = onnx.load_model_from_string(data[:].decode("utf-8-sig"), form).SerializeToString()
     except Exception as error:  # Each of the three parsers has its own error types.

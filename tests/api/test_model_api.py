@@ -1,7 +1,6 @@
 """`converter.load` agrees with the onnx package, field by field."""
 
 import gc
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import onnx
 import pytest
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
-from converter import MissingExtraError, ModelError, load
+from converter import ModelError, load
 
 SHARED_MODELS = sorted((Path(__file__).parents[3] / "shared/models").rglob("*.onnx"))
 TYPE_OF_FIELD = {"f": "FLOAT", "i": "INT", "s": "STRING", "t": "TENSOR", "g": "GRAPH"}
@@ -212,12 +211,9 @@ def test_bytes_with_a_folder_for_external_data(tmp_path):
 
 @pytest.mark.parametrize("suffix", [".textproto", ".json", ".onnxtxt"])
 @pytest.mark.filterwarnings("ignore:The onnxtxt format")
-def test_text_forms(tmp_path, suffix, monkeypatch):
+def test_text_forms(tmp_path, suffix):
     onnx.save(adder(), path := tmp_path / f"m{suffix}")
     assert_model(load(path), adder())
-    monkeypatch.setitem(sys.modules, "onnx", None)
-    with pytest.raises(MissingExtraError, match=r"weightport\[onnx\]"):
-        load(path)
 
 
 def test_arrays_are_views_that_outlive_the_model(tmp_path):

@@ -11,9 +11,8 @@ from typing import Any
 import h5py
 import numpy as np
 
+from converter.frameworks.keras.layout import TOP_LEVEL
 from converter.proof.calling import replaced
-
-TOP_LEVEL = "top_level_model_weights"
 
 
 def native_names(model: Any) -> dict[str, Any]:

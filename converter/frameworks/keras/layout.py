@@ -13,6 +13,8 @@ from converter.mapping.layout import Layout, Parameters, role_names, spatial_axe
 from converter.tensor import DType, Entry, steps
 
 _NATIVE_KEY = re.compile(r"(^|/)vars/\d+$")
+# In a `.h5` file, the group for the weights that belong to no layer.
+TOP_LEVEL = "top_level_model_weights"
 
 
 class Keras(Layout):
@@ -75,7 +77,7 @@ class Keras(Layout):
             if group and name:
                 weights.setdefault(group, []).append(name)
         root: dict[str, str | list[str]] = {
-            "layer_names": list(weights),
+            "layer_names": [group for group in weights if group != TOP_LEVEL],
             "keras_version": "3.0.0",
             "backend": "jax",
         }
