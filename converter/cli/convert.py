@@ -35,8 +35,15 @@ def run(arguments: argparse.Namespace) -> int:
         progress_bar(arguments.quiet, counts_bytes=False) as searching,
         printing_to_stderr(),
     ):
-        options = dict(conversion_options(arguments), progress=writing, search_progress=searching)
-        result = convert(arguments.model, arguments.output, report=arguments.report, **options)
+        options = conversion_options(arguments)
+        result = convert(
+            arguments.model,
+            arguments.output,
+            report=arguments.report,
+            progress=writing,
+            search_progress=searching,
+            **options,
+        )
     if not arguments.quiet:
         lines = [*(_plan_lines(result) if result.dry_run else ()), *_summary_lines(result)]
         print("\n".join(map(printable, lines)))

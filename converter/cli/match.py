@@ -34,8 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     with progress_bar(arguments.quiet, counts_bytes=False) as progress, printing_to_stderr():
-        options = dict(target_options(arguments), force=arguments.force, progress=progress)
-        found = match(arguments.model, arguments.like, arguments.output, **options)
+        options = target_options(arguments)
+        found = match(
+            arguments.model,
+            arguments.like,
+            arguments.output,
+            force=arguments.force,
+            progress=progress,
+            **options,
+        )
     if not arguments.output:
         print(found.to_yaml(), end="")
     elif not arguments.quiet:
