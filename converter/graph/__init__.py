@@ -1,14 +1,29 @@
-"""The model as one flat list of operations, with its constants, shapes and quantisation worked out.
+"""The float graph: a model as standard operations on floats, whatever spelled it.
 
-`building` makes the flow out of `values`, and runs these passes over it:
+`building` lays the file out as `values`, with functions inlined and `constants` folded into typed steps.
+`rewriting` then passes over it once:
 
-- `constants` folds the operations that only rework constants.
-- `quantised_ops` rewrites quantised operations as float ones, with `quantisation` and `rescaled`.
+- `rewrites` replace fused, quantised and old operations, with the help of `writing`.
+- `activations` takes the quantisation out of what flows between them.
 - `shapes` infers shapes, with `dims` and `op_types`.
-- `feature_maps` follows the channel axis.
+
+`feature_maps` follows the channel axis, `ties` finds weights that are stored twice, and `spelling` turns
+operations back into those of one opset.
 """
 
 from converter.graph.building import build_graph
+from converter.graph.ties import tied_copies
 from converter.graph.values import ABSENT, MALFORMED, Body, FloatGraph, Op, Value
+from converter.tensor.quantised import quantisation_step
 
-__all__ = ["ABSENT", "MALFORMED", "Body", "FloatGraph", "Op", "Value", "build_graph"]
+__all__ = [
+    "ABSENT",
+    "MALFORMED",
+    "Body",
+    "FloatGraph",
+    "Op",
+    "Value",
+    "build_graph",
+    "quantisation_step",
+    "tied_copies",
+]

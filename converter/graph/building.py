@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from converter.errors import ModelError
 from converter.graph.constants import fold
 from converter.graph.feature_maps import track_feature_map
-from converter.graph.quantised_ops import lower_quantised
-from converter.graph.shapes import infer_shape
+from converter.graph.rewriting import rewrite
 from converter.graph.values import ABSENT, Body, FloatGraph, Op, Value
 from converter.reader import Function, Graph, Model, Node, ValueInfo
 from converter.reader.catalog import as_tensor
@@ -42,10 +41,9 @@ def build_graph(model: Model, input_shapes: Mapping[str, Shape] | None = None) -
     graph.ops = list(graph.main.all_ops())
     for value in graph.inputs:
         value.shape = (input_shapes or {}).get(value.name, value.shape)
-    lower_quantised(graph)
+    rewrite(graph)
     for index, op in enumerate(graph.ops):
         op.index = index
-        infer_shape(op)
         track_feature_map(op)
     return graph
 
@@ -115,10 +113,8 @@ class _Builder:
                 "use the original model, or optimise it no further than ORT_ENABLE_EXTENDED"
             )
         if not fold(op, self.graph):
-            op.connect(op.inputs)
+            op.link()
             place.ops.append(op)
-            for value in op.outputs:
-                value.producer = op
         values.update((value.name, value) for value in results if value.name)
 
     def _add_bodies(self, op: Op, place: _Place) -> None:
@@ -179,6 +175,7 @@ def _stop_carrying(op: Op, body: Body, positions: list[int]) -> None:
         if at - first_input < len(op.outputs):
             start, end = op.inputs.pop(at), op.outputs.pop(at - first_input)
             end.constant, end.shape, end.alias = start.constant, start.shape, start.alias
+            end.is_late = True
             del body.inputs[at], body.outputs[at - first_input + first_result]
 
 

@@ -20,6 +20,13 @@ _ONE_WEIGHT = (
     *_REDUCTIONS,
 )
 _REARRANGING = ("Identity", "Transpose", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split")
+_SCALING = ("DequantizeLinear", "Mul", "Div")
+# What version 0.1 folded.
+_FIRST_FOLDED = (
+    *_REARRANGING,
+    *("Cast", "CastLike", "Expand", "Gather", "Concat", "Sqrt", "Reciprocal", "Add", "Sub", "Mul", "Div"),
+    *("DequantizeLinear", "QuantizeLinear"),
+)
 
 
 def folded(op: Op, operands: Sequence[Entry | None]) -> list[Entry] | None:
@@ -55,7 +62,14 @@ def fold(op: Op, graph: FloatGraph) -> bool:
         else:
             value.alias, value.is_renamed = main.alias, main.is_renamed
         value.stored = main.stored if op.type in _REARRANGING else None
+        value.producer, value.folded_from = None, op
+        value.holds_codes = op.type == "QuantizeLinear" or (main.holds_codes and op.type not in _SCALING)
+        has_grown = op.type in _ARITHMETIC and value.shape != main.shape
+        value.is_late |= (
+            has_grown or op.type not in _FIRST_FOLDED or any(weight.is_late for weight in weights)
+        )
     if op.type == "DequantizeLinear":
+        main.scale = op.input(1)
         quantisation.record(graph, main, op.output.weight, quantisation.scheme_of(op))
     return True
 
@@ -66,7 +80,7 @@ def _results(op: Op) -> list[Entry]:
     entries = [results] if isinstance(results, Entry) else results
     if len(entries) != len(op.outputs):
         raise ValueError("it has another number of outputs")
-    if op.type == "DequantizeLinear":
+    if op.type == "DequantizeLinear" or op.type != op.node.op_type:
         return entries
     is_part = op.type in ("Slice", "Split", "Gather")
     return [

@@ -18,7 +18,7 @@ _AXIS_KEEPERS = (
     | {"Concat", "Expand", "Pad", "Resize", "Slice", "Split", "Tile", "Upsample"}
 )
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
-_PRODUCTS = frozenset(["MatMul", "FusedMatMul", "Gemm", "FusedGemm", "GemmFastGelu", "Einsum"])
+_PRODUCTS = frozenset(["MatMul", "Gemm", "Einsum"])
 # What comes out of these is laid out alike in every framework.
 _ENDS = SHAPE_READERS | _PRODUCTS | {"LSTM", "GRU", "RNN", "Attention", "MultiHeadAttention"}
 _MOST_TRACKED = 256

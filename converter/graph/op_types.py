@@ -4,18 +4,31 @@ from converter.graph.values import TRANSPARENT
 
 SAME_SHAPE = TRANSPARENT | frozenset(
     """
-    Abs Affine Atan BatchNormalization BiasGelu Ceil Celu Clip Cos CumSum DynamicQuantizeLinear Elu Erf Exp
-    FastGelu Floor Gelu GroupNormalization HardSigmoid HardSwish ImageScaler InstanceNormalization LRN
-    LayerNormalization LeakyRelu Log LogSoftmax LpNormalization MeanVarianceNormalization Mish Neg Not
-    PRelu QLinearLeakyRelu QLinearSigmoid QuickGelu RMSNormalization Reciprocal Relu RotaryEmbedding
-    Round Selu Shrink Sigmoid Sign SimplifiedLayerNormalization Sin SkipLayerNormalization
-    SkipSimplifiedLayerNormalization Softmax Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu Trilu
+    Abs Atan BatchNormalization Ceil Celu Clip Cos CumSum DynamicQuantizeLinear Elu Erf Exp Floor Gelu
+    GroupNormalization HardSigmoid HardSwish InstanceNormalization LRN LayerNormalization LeakyRelu Log
+    LogSoftmax LpNormalization MeanVarianceNormalization Mish Neg Not PRelu RMSNormalization Reciprocal Relu
+    RotaryEmbedding Round Selu Shrink Sigmoid Sign Sin Softmax Softplus Softsign Sqrt Swish Tan Tanh
+    ThresholdedRelu Trilu
     """.split()  # noqa: SIM905
 )
 BROADCASTING = frozenset(["Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "Where", "Mod"])
-CONVOLUTIONS = frozenset(["Conv", "FusedConv", "ConvTranspose"])
-POOLS = frozenset(["MaxPool", "AveragePool", "LpPool", "QLinearAveragePool"])
-GLOBAL_POOLS = frozenset(["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool", "QLinearGlobalAveragePool"])
+CONVOLUTIONS = frozenset(["Conv", "ConvTranspose"])
+POOLS = frozenset(["MaxPool", "AveragePool", "LpPool"])
+GLOBAL_POOLS = frozenset(["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"])
 REDUCTIONS = frozenset(
     f"Reduce{name}" for name in ("Mean", "Sum", "Max", "Min", "L2", "L1", "Prod", "SumSquare")
 )
+# Operations that only move, pick or interpolate elements, so that they treat codes as they would floats.
+# Each has the inputs that it does this to.
+MOVED_INPUTS = {
+    **dict.fromkeys(
+        """
+        Compress DepthToSpace Expand Flatten Gather GatherElements GatherND GlobalMaxPool Identity MaxPool
+        ReduceMax ReduceMin Reshape Resize Slice SpaceToDepth Split Squeeze Tile Transpose Unsqueeze Upsample
+        """.split(),  # noqa: SIM905
+        slice(1),
+    ),
+    **dict.fromkeys(["Concat", "Max", "Min", "Clip"], slice(None)),
+    "Pad": slice(0, 3, 2),
+    "Where": slice(1, None),
+}

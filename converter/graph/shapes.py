@@ -226,7 +226,7 @@ _RULES: dict[str, Callable[[Op], Dims]] = {
     **dict.fromkeys(CONVOLUTIONS | POOLS, _windows),
     **dict.fromkeys(GLOBAL_POOLS, lambda op: _without(known(op.input(0)), range(2, MOST_DIMS), keep=True)),
     **dict.fromkeys(REDUCTIONS, _reduce),
-    **dict.fromkeys(["MatMul", "Gemm", "FusedGemm"], _matmul),
+    **dict.fromkeys(["MatMul", "Gemm"], _matmul),
     **dict.fromkeys(["LSTM", "GRU", "RNN"], _recurrent),
     **dict.fromkeys(["Resize", "Upsample"], _resize),
     "Concat": _concat,

@@ -30,7 +30,7 @@ def spelled(op: Op, opset: int) -> Iterator[Op]:
     if op.domain:
         yield op
         return
-    if op.opset < 9:
+    if op.opset < 9 or (op.type == "BatchNormalization" and "spatial" in op.attributes):
         stated = {name: value for name, value in op.attributes.items() if name not in _DROPPED}
         op = op.like(op.type, op.inputs, stated, op.outputs)
     until, rewrite = _REWRITES.get(op.type, (0, None))
@@ -88,7 +88,8 @@ def _dropout(write: Writer, op: Op) -> Sequence[Value]:
 
 def _pad(write: Writer, op: Op) -> Value:
     stated = dict(op.attributes)
-    return write("Pad", op.input(0), pads=stated.pop("paddings", None) or stated.pop("pads"), **stated)
+    pads = stated.pop("paddings", None) or stated.pop("pads")
+    return write("Pad", op.input(0), pads=pads, **stated)
 
 
 def _gelu(write: Writer, op: Op) -> Value:

@@ -29,6 +29,7 @@ PARAMETER_PATH = re.compile(r"(?!\d+$)[\w.]+")
 
 _KNOWN_DOMAINS = ("", "com.microsoft")
 _MOST_NUMBERS = 1024
+_NUMBERS = ("int", "uint", "float")
 # Looking no further than this keeps the time linear in the number of nodes.
 _LONGEST_DETOUR = 32
 
@@ -58,6 +59,13 @@ class Value:
     is_renamed = False
     stored: Entry | None = None
     cost = 0
+    # For a constant: the operation that made it.
+    folded_from: Op | None = None
+    # A constant of few bits that no scale has met yet, and the scale with which it was last dequantised.
+    holds_codes = False
+    scale: Value | None = None
+    # A constant that version 0.1 did not see as one. Its layer is numbered after the others.
+    is_late = False
     shape: Dims | None = None
     dims: Sequence[Dim] | None = None
     is_output = False
@@ -72,10 +80,13 @@ class Value:
 
     def __init__(self, name: str, constant: Entry | None = None, alias: str = "") -> None:
         self.name = name
-        self.consumers: list[Op] = []
+        # A set that keeps its order.
+        self.consumers: dict[Op, None] = {}
         if constant:
             self.constant, self.shape, self.alias = constant, constant.tensor.shape, alias or name
             self.stored = None if constant.history else constant
+            tensor = constant.tensor
+            self.holds_codes = tensor.dtype.bits <= 8 and tensor.size > 1 and tensor.dtype.kind in _NUMBERS
 
     def __bool__(self) -> bool:
         return self is not ABSENT
@@ -234,18 +245,13 @@ class Op:
             op.outputs = list(outputs)
         return op
 
-    def rewire(self, op_type: str, inputs: list[Value]) -> None:
-        for value in dict.fromkeys(filter(None, self.inputs)):
-            if value.constant is None:
-                value.consumers.remove(self)
-        self.type, self.domain = op_type, ""
-        self.connect(inputs)
-
-    def connect(self, inputs: list[Value]) -> None:
-        self.inputs = inputs
-        for value in dict.fromkeys(filter(None, inputs)):
-            if value.constant is None:
-                value.consumers.append(self)
+    def link(self) -> None:
+        """Make it known to its inputs and its outputs."""
+        for value in self.inputs:
+            if value.constant is None and value is not ABSENT:
+                value.consumers[self] = None
+        for value in self.outputs:
+            value.producer = self
 
     def __repr__(self) -> str:
         return f"Op({self.type}, {self.name!r})"
@@ -260,6 +266,7 @@ class FloatGraph:
 
     `dequantized` holds the float form of each quantised tensor, by its name and in its stored axis order.
     `rearranged` names the quantised tensors whose float form exists only in the shape in which they are used.
+    `activation_factors` names the scales and zero points that are gone with the activations' codes.
     """
 
     def __init__(self, label: str, opsets: Mapping[str, int]) -> None:
@@ -271,6 +278,8 @@ class FloatGraph:
         self.is_exact = True
         self.dequantized: dict[str, Entry] = {}
         self.rearranged: list[str] = []
+        self.activation_factors: set[str] = set()
+        self.refused: set[tuple[Node, str]] = set()
 
     @property
     def inputs(self) -> list[Value]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from typing import Any
 
-from converter.tensor import Entry, ops, steps
+from converter.tensor import Entry, Tensor, ops, steps
 from converter.tensor.dtypes import STRUCT_CODES
 
 
@@ -19,7 +20,7 @@ def transposed(entry: Entry, order: Sequence[int] = (1, 0)) -> Entry:
 
 def is_only_transposed(entry: Entry) -> bool:
     """Whether it is a matrix that the file holds the other way round, and otherwise as it is."""
-    return entry.steps == ("transpose [1, 0]",)
+    return [(step.op, step.argument) for step in entry.history] == [("transpose", [1, 0])]
 
 
 def filled(like: Entry, value: float, shape: Sequence[int] | None = None) -> Entry:
@@ -34,3 +35,14 @@ def is_filled_with(entry: Entry, value: float) -> bool:
         numbers = (number for block in tensor.blocks() for (number,) in struct.iter_unpack(f"<{code}", block))
         return all(number == value for number in numbers)
     return bool((ops.values(tensor) == value).all())
+
+
+def recipe(item: Any) -> Any:
+    """Something that can be hashed, and is equal for entries that are made alike."""
+    if isinstance(item, Entry):
+        return item.sources, *((step.op, recipe(step.argument)) for step in item.history)
+    if isinstance(item, dict):
+        return tuple((key, recipe(part)) for key, part in item.items())
+    if isinstance(item, Tensor):
+        return item.shape, item.dtype, b"".join(item.blocks())
+    return tuple(map(recipe, item)) if isinstance(item, list) else item

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Container
 from typing import TYPE_CHECKING
 
 from converter.graph import Op, Value
 from converter.graph.values import SHAPE_READERS, TRANSPARENT
 from converter.layers.exporters import Traces
+from converter.layers.names import MERGED, own_name
 from converter.reader import Model
 from converter.reader.catalog import is_shape_like
 from converter.tensor import Entry, Tensor, ops
@@ -15,13 +18,15 @@ if TYPE_CHECKING:
     from converter.layers.finding import Network
 
 _LARGEST_INSPECTED = 1 << 22
+# Simplifiers number the constants that they make.
+_KEPT_NAME = re.compile(r"(?!\d+$|_?v(?:al)?_\d+$|ortshared_|scalar_tensor|const)[\w.]+", re.IGNORECASE)
 # What attention masks add to hide a position is this or lower.
 MASKED_BELOW = -9999
 
 
-def account(model: Model, network: Network, neutral: set[str], traces: Traces) -> None:
+def account(model: Model, network: Network, neutral: set[str], traces: Traces, named: Container[str]) -> None:
     held = {source for use in network.uses for source in use.layer.sources}
-    dequantized, factors = network.flow.dequantized, set(network.flow.factors())
+    dequantized, factors = network.graph.dequantized, set(network.graph.factors())
     shared, merged, states = _readings(network, traces)
     for name, tensor in model.weights.items():
         reader = network.first_reader.get(name)
@@ -29,8 +34,12 @@ def account(model: Model, network: Network, neutral: set[str], traces: Traces) -
             continue
         if name in factors:
             reason = "used to dequantise"
-        elif not tensor.shape and not _is_float_parameter(name, tensor, reader, traces):
+        elif not tensor.shape and not _is_learned(name, model, reader, traces):
             reason = "rank-0 constant"
+        elif name in network.graph.activation_factors and not reader:
+            reason = "used to dequantise"
+        elif not tensor.size and reader and reader.type == "If":
+            reason = "empty placeholder"
         elif name not in dequantized and _is_setting(name, tensor, reader):
             reason = "shape constant"
         elif name in neutral and name not in shared:
@@ -38,7 +47,11 @@ def account(model: Model, network: Network, neutral: set[str], traces: Traces) -
         elif reader and traces.is_made_up(name) and _is_literal(tensor, name in states, traces, reader):
             reason = "literal in the model's code"
         else:
-            network.loose[name] = dequantized.get(name) or Entry(tensor, (name,))
+            own = name if name in named else MERGED.sub("", name)
+            key = name if own in model.weights or own in network.loose else own
+            if reader:
+                network.first_reader[key] = reader
+            network.loose[key] = dequantized.get(name) or Entry(tensor, (name,))
             continue
         network.left_out[name] = reason
     for name, source in merged.items():
@@ -50,7 +63,7 @@ def _readings(network: Network, traces: Traces) -> tuple[set[str], dict[str, str
     """The constants read outside layers, the names lost to an equal constant, and the initial states."""
     inside = {op for use in network.uses for op in use.ops}
     shared, merged, states = set[str](), dict[str, str](), set[str]()
-    for op in network.flow.ops:
+    for op in network.graph.ops:
         if op.type in ("LSTM", "GRU", "RNN"):
             origins = (state.origin(TRANSPARENT | {"Expand", "Slice"}) for state in op.inputs[5:7])
             states.update(source for state in origins if state.constant for source in state.weight.sources)
@@ -61,8 +74,7 @@ def _readings(network: Network, traces: Traces) -> tuple[set[str], dict[str, str
                 continue
             for source in value.constant.sources:
                 network.first_reader.setdefault(source, op)
-                # A bias that onnxruntime moved into a fused operation is still its layer's alone.
-                if op in inside or op.node.domain:
+                if op in inside:
                     continue
                 if name := _name_before_merging(op, value, traces):
                     merged[name] = source
@@ -81,8 +93,15 @@ def _name_before_merging(op: Op, value: Value, traces: Traces) -> str | None:
     return parameters[0] if len(parameters) == 1 and parameters[0] != value.alias else None
 
 
-def _is_float_parameter(name: str, tensor: Tensor, reader: Op | None, traces: Traces) -> bool:
-    return reader is not None and tensor.dtype.is_float and traces.is_parameter(name, reader)
+def _is_learned(name: str, model: Model, reader: Op | None, traces: Traces) -> bool:
+    """Whether a single number is a parameter, and no literal of the model's code."""
+    if reader is None or not model.weights[name].dtype.is_float or reader.type in TRANSPARENT - {"Cast"}:
+        return False
+    if traces.state or traces.is_parameter(name, reader):
+        return traces.is_parameter(name, reader)
+    # PyTorch's older exporter makes its literals Constant nodes, or gives them names with `::` or `/`.
+    is_kept = model.producer_name == "pytorch" and name in model.graph.initializers
+    return own_name(name) is not None or (is_kept and bool(_KEPT_NAME.fullmatch(name)))
 
 
 def _is_setting(name: str, tensor: Tensor, reader: Op | None) -> bool:

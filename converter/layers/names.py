@@ -6,12 +6,14 @@ A name that ends in `_` joins its parameters without a dot, as PyTorch's `in_pro
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from converter.layers.entries import recipe
 from converter.layers.layer import RECURRENT
 
 if TYPE_CHECKING:
+    from converter.graph import Body, Op
     from converter.layers.exporters import Traces
     from converter.layers.kinds import Found
 
@@ -20,12 +22,15 @@ BY_SCOPE = "its scope"
 BY_METADATA = "torch.export's metadata"
 BY_ATTENTION = "its place in a MultiheadAttention"
 
-_QUANTISED = re.compile(r"(_quantized|_Q\d+|_DQ_Q\d|_qweight|_transposed)$")
+_QUANTISED = re.compile(r"(_quantized|_Q\d+|_DQ_Q\d|_qweight|_transposed|_Bnb4|_merged_\d+)$")
+# Optimum marks the weights that the branches of a merged decoder share.
+MERGED = re.compile(r"_merged_\d+$")
 _PARAMETER = re.compile(
     r"""(?: (?P<joined> (?:.*\.)? (?:in|q|k|v)_proj_ ) (?:weight|bias)
         | (?: (?P<module>.+?) [._/] )?? (?:MatMul\.|Add\.)?
           (?: weights? | bias | kernel | gamma | beta | embeddings? | running_mean | running_var
             | (?:weight|bias)_(?:ih|hh)(?:_l\d+)? )
+        | (?P<normed>.+?) \. (?: weight_[gv] | parametrizations\.weight\.original[01]? )
         | (?P<short>.+?) [._/] (?: [wb]_0 | [WwBb] | scale | offset | alpha | slope )
         | (?P<traced>[^;]+?) (?: /[A-Za-z0-9]+ )? /ReadVariableOp [^;]* )
         (?::0)?""",
@@ -46,8 +51,11 @@ def own_name(alias: str) -> str | None:
     return None if match is None else _dotted(next(filter(None, match.groups()), ""))
 
 
-def name_layers(uses: Sequence[Found], traces: Traces) -> None:
-    """Set each layer's name, and mark the uses that only call an earlier layer again."""
+def name_layers(uses: Sequence[Found], traces: Traces, branches: Mapping[Op, Body]) -> None:
+    """Set each layer's name, and mark the uses that only call an earlier layer again.
+
+    `branches` holds the branch of an If in which an operation lies.
+    """
     holders: dict[str, Found] = {}
     by_weights: dict[object, Found] = {}
     suffixes: dict[str, int] = {}
@@ -60,7 +68,9 @@ def name_layers(uses: Sequence[Found], traces: Traces) -> None:
         # Equal norms may be separate layers that the exporter merged. Matrices are never equal by chance.
         is_matrix = any(entry.tensor.ndim > 1 for entry in layer.tensors.values())
         by_place = evidence in (BY_SCOPE, BY_NODE)
-        if twin is not use and (is_matrix if by_place else holder):
+        here, there = branches.get(use.ops[0]), branches.get(twin.ops[0])
+        is_alternative = here is not None and there is not None and here is not there
+        if twin is not use and (is_alternative or (is_matrix if by_place else holder)):
             use.repeats = holder if holder and _identity(holder) == _identity(use) else twin
             layer.name, layer.named_by = use.repeats.layer.name, use.repeats.layer.named_by
         elif holder and layer.kind in RECURRENT and _stack_on(holder, use):
@@ -78,9 +88,7 @@ def name_layers(uses: Sequence[Found], traces: Traces) -> None:
 def _identity(use: Found) -> object:
     tensors = use.layer.tensors.items()
     # Two layers may take different slices of the same stored tensors.
-    return use.layer.kind, *(
-        (role, entry.sources, entry.steps, entry.tensor.shape) for role, entry in tensors
-    )
+    return use.layer.kind, *((role, recipe(entry)) for role, entry in tensors)
 
 
 def _stack_on(below: Found, use: Found) -> bool:

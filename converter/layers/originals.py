@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from converter.graph.values import PARAMETER_PATH
 from converter.layers.entries import filled, is_filled_with, is_only_transposed
 from converter.layers.exporters import Traces
 from converter.layers.kinds import Found
@@ -53,12 +54,24 @@ def _restore_zero_bias(use: Found, traces: Traces) -> None:
 
 def _is_custom_module(use: Found, traces: Traces) -> bool:
     layer, names = use.layer, use.aliases.values()
+    if _is_reparametrised(use, traces):
+        return True
     if layer.kind in (*RECURRENT, "batch_norm") or any(len(e.sources) != 1 for e in layer.tensors.values()):
         return False
     # GPT-2's Conv1D is a linear layer whose weight is [in, out].
     is_transposed = layer.kind == "linear" and is_only_transposed(layer.tensors["weight"])
     is_unusual = is_transposed or not all(map(_STOCK_NAME.search, names))
     return is_unusual and all(traces.is_parameter(name, use.ops[0]) for name in names)
+
+
+def _is_reparametrised(use: Found, traces: Traces) -> bool:
+    """Whether the weight is worked out from parameters that kept their names, as in weight norm."""
+    if "weight" not in use.late_roles:
+        return False
+    entries = use.layer.tensors.values()
+    is_quantised = any(step.op == "dequantize" for entry in entries for step in entry.history)
+    names = [source for source in use.layer.sources if not traces.is_made_up(source)]
+    return bool(names) and all(map(PARAMETER_PATH.fullmatch, names)) and not is_quantised
 
 
 def _is_added(use: Found, role: str, traces: Traces) -> bool:

@@ -11,18 +11,18 @@ from converter.text import counted
 
 
 def dequantize(model: Model) -> Plan:
-    flow = build_graph(model)
-    problems = flow.problems + [
+    graph = build_graph(model)
+    problems = graph.problems + [
         f"tensor {name!r} is rearranged before its scales apply, so only a layout can dequantise it"
-        for name in dict.fromkeys(flow.rearranged)
-        if name not in flow.dequantized
+        for name in dict.fromkeys(graph.rearranged)
+        if name not in graph.dequantized
     ]
     if problems:
         raise ConversionError(*problems)
     plan = Plan({})
-    plan.left_out = dict.fromkeys(flow.factors(), "used to dequantise")
+    plan.left_out = dict.fromkeys(graph.factors(), "used to dequantise")
     for name, tensor in model.weights.items():
         if name not in plan.left_out:
-            plan.entries[name] = flow.dequantized.get(name) or Entry(tensor, (name,))
-    plan.notes.append(f"Dequantised {counted(len(flow.dequantized), 'tensor')}")
+            plan.entries[name] = graph.dequantized.get(name) or Entry(tensor, (name,))
+    plan.notes.append(f"Dequantised {counted(len(graph.dequantized), 'tensor')}")
     return plan

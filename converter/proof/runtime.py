@@ -14,6 +14,7 @@ from onnx import helper, numpy_helper
 from converter.errors import ModelError, WeightportError
 from converter.graph import ABSENT, Body, FloatGraph, Op, Value
 from converter.graph.spelling import OLDEST_OPSET, spelled
+from converter.graph.writing import HALF_CODES, HALVES
 from converter.proof.failures import cause_of
 from converter.reader import ValueInfo
 from converter.tensor import Array, Tensor
@@ -21,8 +22,6 @@ from converter.tensor import Array, Tensor
 _FATAL_ONLY = 4
 # A larger constant is fed on each run, so that onnxruntime neither parses nor copies it.
 _LARGEST_INITIALIZER = 4096
-_HALVES = ("float16", "bfloat16")
-_HALF_CODES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
 _IR_VERSION = 10
 
@@ -98,7 +97,7 @@ def _widened(given: Any) -> Any:
     if given is None or isinstance(given, dict):
         return given
     array = np.asarray(given)
-    return array.astype(np.float32) if array.dtype.name in _HALVES else array
+    return array.astype(np.float32) if array.dtype.name in HALVES else array
 
 
 class _Encoder:
@@ -191,12 +190,12 @@ def _attribute(name: str, value: Any) -> Any:
         return _declared_type(value)
     if isinstance(value, tuple):
         return [_attribute("", item) for item in value]
-    return onnx.TensorProto.FLOAT if name in _TYPE_ATTRIBUTES and value in _HALF_CODES else value
+    return onnx.TensorProto.FLOAT if name in _TYPE_ATTRIBUTES and value in HALF_CODES else value
 
 
 def _code(dtype: np.dtype[Any]) -> int:
     code = onnx.TensorProto.STRING if dtype.kind in "OUS" else helper.np_dtype_to_tensor_dtype(dtype)
-    return onnx.TensorProto.FLOAT if code in _HALF_CODES else code
+    return onnx.TensorProto.FLOAT if code in HALF_CODES else code
 
 
 def _type_of(given: Any, declared: ValueInfo | None) -> onnx.TypeProto | None:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, numpy_helper
 
+from converter.errors import ConversionError
 from tests.layers.graphs import Graph, arrays, assert_close
 
 
@@ -111,7 +112,10 @@ def test_functions_with_their_callers_attributes():
 def test_another_domains_conv_is_no_layer():
     graph = Graph(1, 2, 3, 3)
     graph.conv("x", "m", 4, 2, 1, 1, domain="custom")
-    assert_close(arrays(graph.plan("mlx"))["m.weight"], graph.arrays["m.weight"], 0)
+    with pytest.raises(ConversionError, match=r"'m.weight' is a weight of an operator that no layout knows"):
+        graph.plan("mlx")
+    named = graph.plan("mlx", config={"layers": {"m.weight": "w", "m.bias": {"drop": True}}})
+    assert_close(arrays(named)["w"], graph.arrays["m.weight"], 0)
 
 
 def test_settings_are_left_out_and_counted():

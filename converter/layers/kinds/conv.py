@@ -29,11 +29,11 @@ def _conv(op: Op) -> Iterator[Found]:
     channels = shape[1] * stated.group if is_transposed else shape[0]
     found = Found("conv_transpose" if is_transposed else "conv", op, op.input(0), **stated._asdict())
     found.take("weight", op.input(1)).take("bias", op.input(2), [channels])
-    if op.type == "FusedConv":
-        found.layer.attributes["activation"] = op.attributes.get("activation")
+    if op.node.op_type == "FusedConv":
+        found.layer.attributes["activation"] = op.node.attributes.get("activation")
     elif not op.input(2) and (added := constant_operand(op.output, "Add", _BEFORE_BIAS)):
         add, summand, bias = added
-        along_channels = channels == 1 or vector_axis(add, bias) == (channel_axis(summand) or 0)
+        along_channels = channels == 1 or vector_axis(bias) == (channel_axis(summand) or 0)
         if bias.weight.tensor.size == channels and along_channels:
             found.take("bias", bias, [channels]).extend(add)
     if not is_transposed and stated.auto_pad in ("NOTSET", "VALID"):
@@ -60,4 +60,4 @@ def _absorb_padding(found: Found, op: Op) -> None:
     found.input = pad.input(0)
 
 
-RECOGNISERS = dict.fromkeys(["Conv", "FusedConv", "ConvTranspose"], _conv)
+RECOGNISERS = dict.fromkeys(["Conv", "ConvTranspose"], _conv)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from converter.graph import Op, Value
 from converter.graph.dims import axes_of
 from converter.graph.values import TRANSPARENT
-from converter.layers.entries import reshaped
 from converter.layers.kinds.found import Found, vector_axis
 from converter.layers.kinds.norms import short_float, take_affine
+from converter.tensor import steps
 
 _REARRANGING = TRANSPARENT | {"Reshape", "Expand", "Unsqueeze", "Squeeze"}
 _AVERAGES = ("ReduceMean", "ReduceSum", "GlobalAveragePool")
@@ -86,8 +86,8 @@ def _follow_division(found: Found, inverted: bool) -> bool:
         elif op.type != ("Mul" if inverted else "Div"):
             return False
         elif other.constant and other.weight.tensor.size > 1:
-            found.take("weight", other, [-1] if vector_axis(op, other) else None)
-            found.affine_axis = vector_axis(op, other)
+            found.take("weight", other, [-1] if vector_axis(other) else None)
+            found.affine_axis = vector_axis(other)
         else:
             return other.constant is None
     return _follow_shifted_product(found)
@@ -116,7 +116,7 @@ def _tell_kind(found: Found, reduction: Op) -> None:
         return
     if (grouping := data.made_by("Reshape")) and (groups := _groups(found, reduced, grouping.input(0))):
         layer.kind, layer.attributes["groups"] = "group_norm", groups
-        layer.tensors = {role: reshaped(entry, [-1]) for role, entry in layer.tensors.items()}
+        layer.tensors = {role: steps.reshape(entry, [-1]) for role, entry in layer.tensors.items()}
         found.input = grouping.input(0)
     elif found.affine_axis is None or _is_regrouped(found):
         return

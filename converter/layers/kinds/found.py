@@ -1,4 +1,4 @@
-"""A layer in its place in the flow, and the help that recognisers share."""
+"""A layer in its place in the float graph, and the help that recognisers share."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from converter.graph import Op, Value
-from converter.layers.entries import reshaped
 from converter.layers.layer import Layer
+from converter.tensor import steps
 
 
 class Found:
@@ -16,6 +16,7 @@ class Found:
     `repeats` is the earlier use, if this is the same layer called again. `neutral` names constants that the
     exporter added and that change nothing. `affine_axis` is the axis, from the end, of a norm's weight.
     `is_custom_module` is set if the PyTorch module named or shaped its parameters unlike the stock one.
+    `is_late` and `late_roles` are what `numbering` goes by. `problem` says why no framework can hold it.
     """
 
     def __init__(self, kind: str, op: Op, reads: Value, **attributes: Any) -> None:
@@ -29,12 +30,17 @@ class Found:
         self.affine_axis: int | None = None
         self.has_invented_affine = False
         self.is_custom_module = False
+        self.is_late = False
+        self.late_roles: set[str] = set()
+        self.problem = ""
 
     def take(self, role: str, value: Value, shape: Sequence[int] | None = None) -> Found:
         """Give the layer a constant, if it is present. Raises ValueError if it is computed or misshapen."""
         if value:
-            self.layer.tensors[role] = value.weight if shape is None else reshaped(value.weight, shape)
+            self.layer.tensors[role] = value.weight if shape is None else steps.reshape(value.weight, shape)
             self.aliases[role] = value.alias
+            if value.is_late:
+                self.late_roles.add(role)
         return self
 
     def extend(self, op: Op) -> None:
@@ -42,14 +48,12 @@ class Found:
         self.output = op.output
 
 
-def vector_axis(op: Op, constant: Value) -> int | None:
+def vector_axis(constant: Value) -> int | None:
     """The axis, counted from the end, along which a constant operand varies; None if that is not one axis."""
     shape = constant.constant.tensor.shape if constant.constant else ()
     axes = [axis - len(shape) for axis, length in enumerate(shape) if length > 1]
     if len(axes) != 1 or not constant.weight.tensor.dtype.is_float:
         return None
-    if op.opset < 7 and "axis" in op.attributes and op.output.rank:
-        return int(axes[0] + len(shape) + op.attributes["axis"] - op.output.rank)
     return axes[0]
 
 

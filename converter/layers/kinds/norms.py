@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from math import prod
 
 from converter.graph import Op, Value
 from converter.graph.values import TRANSPARENT
-from converter.layers.entries import reshaped
 from converter.layers.kinds.found import Found, constant_operand, vector_axis
-from converter.tensor import Shape, ops
+from converter.tensor import Shape, steps
+from converter.tensor.base import MAX_RANK
 
 
 def short_float(number: float) -> float:
@@ -16,8 +17,8 @@ def short_float(number: float) -> float:
     return float(f"{number:.7g}")
 
 
-def _epsilon(op: Op, default: float = 1e-5) -> float:
-    return short_float(op.attributes.get("epsilon", default))
+def _epsilon(op: Op) -> float:
+    return short_float(op.attributes.get("epsilon", 1e-5))
 
 
 def _batch_norm(op: Op) -> Iterator[Found]:
@@ -25,19 +26,45 @@ def _batch_norm(op: Op) -> Iterator[Found]:
     found = Found("batch_norm", op, op.input(0), epsilon=_epsilon(op), momentum=momentum)
     for position, role in enumerate(("weight", "bias", "mean", "variance"), start=1):
         found.take(role, op.input(position), [op.input(1).weight.tensor.size])
+    if op.attributes.get("training_mode"):
+        found.layer.attributes["training_mode"] = True
     if len(found.layer.tensors) == 4:
         yield found
 
 
-def _plain(
-    kind: str, weight: int, bias: int | None, epsilon: float = 1e-5
-) -> Callable[[Op], Iterator[Found]]:
+def _plain(kind: str, op: Op) -> Found:
+    return (
+        Found(kind, op, op.input(0), epsilon=_epsilon(op))
+        .take("weight", op.input(1))
+        .take("bias", op.input(2))
+    )
+
+
+def _over_last_axes(kind: str) -> Callable[[Op], Iterator[Found]]:
+    """A framework tells the axes to normalise over by the weight's shape, and ONNX by `axis`."""
+
     def recognise(op: Op) -> Iterator[Found]:
-        found = Found(kind, op, op.input(0), epsilon=_epsilon(op, epsilon)).take("weight", op.input(weight))
-        if bias is not None:
-            found.take("bias", op.input(bias))
-        if found.layer.tensors:
-            yield found
+        found, axis, shape = _plain(kind, op), op.attributes.get("axis", -1), op.input(0).shape
+        tensors = found.layer.tensors
+        if shape is not None and axis >= 0:
+            axis -= len(shape)
+        if axis != -1:
+            found.layer.attributes["axis"] = axis
+        for role, entry in tensors.items() if -MAX_RANK <= axis < 0 else ():
+            own = entry.tensor.shape
+            padded = ((1,) * -axis + own)[axis:]
+            lengths = (shape or (None,) * -axis)[axis:]
+            wanted = [n if isinstance(n, int) else mine for n, mine in zip(lengths, padded, strict=True)]
+            is_open = any(not isinstance(n, int) for n in lengths[: -len(own) or None])
+            if prod(wanted) == entry.tensor.size and not is_open:
+                tensors[role] = steps.reshape(entry, wanted)
+            elif prod(padded) == entry.tensor.size and not is_open:
+                tensors[role] = steps.broadcast(steps.reshape(entry, padded), wanted)
+            else:
+                found.problem = (
+                    f"its {role} {list(own)} does not span the axes from {axis} on, which it normalises"
+                )
+        yield found
 
     return recognise
 
@@ -46,7 +73,7 @@ def _instance_norm(op: Op) -> Iterator[Found]:
     """PyTorch's GroupNorm is an instance norm over a map reshaped into groups, then a scale and a shift."""
     grouping, after = op.input(0).made_by("Reshape"), op.output.sole_reader()
     if not (grouping and after and after[0].type == "Reshape" and _is_neutral(op)):
-        yield from _plain("instance_norm", 1, 2)(op)
+        yield _plain("instance_norm", op)
         return
     found = Found(
         "group_norm", op, grouping.input(0), epsilon=_epsilon(op), groups=op.input(1).weight.tensor.size
@@ -74,11 +101,11 @@ def take_affine(found: Found, passing: frozenset[str] = TRANSPARENT) -> None:
         if role in tensors or not (step := constant_operand(found.output, op_type, passing)):
             continue
         op, _, constant = step
-        shape = [-1] if vector_axis(op, constant) else _without_leading_ones(constant.weight.tensor.shape)
-        entry = reshaped(constant.weight, shape)
+        shape = [-1] if vector_axis(constant) else _without_leading_ones(constant.weight.tensor.shape)
+        entry = steps.reshape(constant.weight, shape)
         if role == "weight" or ("weight" in tensors and entry.tensor.shape == tensors["weight"].tensor.shape):
             found.take(role, constant, shape).extend(op)
-            found.affine_axis = vector_axis(op, constant)
+            found.affine_axis = vector_axis(constant)
 
 
 def _without_leading_ones(shape: Shape) -> Shape:
@@ -88,31 +115,26 @@ def _without_leading_ones(shape: Shape) -> Shape:
 
 
 def _group_norm(op: Op) -> Iterator[Found]:
-    groups = op.attributes.get("num_groups") or op.attributes["groups"]
+    groups = op.attributes["num_groups"]
     found = Found("group_norm", op, op.input(0), epsilon=_epsilon(op), groups=groups)
     found.take("weight", op.input(1)).take("bias", op.input(2))
     shape = op.input(0).shape
-    channels = shape[1] if shape and op.type == "GroupNormalization" else None
-    if op.type == "GroupNormalization" and op.opset < 21 and op.input(1).shape == (groups,):
+    channels = shape[1] if shape else None
+    if op.node.op_type == op.type and op.opset < 21 and op.input(1).shape == (groups,):
         # Until opset 21, the scale and the bias are per group.
         if not isinstance(channels, int) or channels % groups or op.input(2).shape != (groups,):
             raise ValueError("the number of channels is unknown")
         for role, entry in found.layer.tensors.items():
-            zeros = ops.full((channels,), entry.tensor.dtype, 0)
-            repeated = ops.calculate(
-                lambda _, data: data.repeat(channels // groups), zeros, entry.tensor, shape=(channels,)
-            )
-            found.layer.tensors[role] = entry.then(repeated, "repeat for each channel of the group")
+            spread = steps.broadcast(steps.reshape(entry, [-1, 1]), [groups, channels // groups])
+            repeated = steps.reshape(spread, [-1])
+            found.layer.tensors[role] = repeated.labelled("repeat for each channel of the group", entry)
     yield found
 
 
 RECOGNISERS = {
     "BatchNormalization": _batch_norm,
     "InstanceNormalization": _instance_norm,
-    "LayerNormalization": _plain("layer_norm", 1, 2),
-    "SkipLayerNormalization": _plain("layer_norm", 2, 3, epsilon=1e-12),
-    "RMSNormalization": _plain("rms_norm", 1, None),
-    "SimplifiedLayerNormalization": _plain("rms_norm", 1, None),
-    "SkipSimplifiedLayerNormalization": _plain("rms_norm", 2, None, epsilon=1e-12),
-    **dict.fromkeys(["GroupNormalization", "GroupNorm", "SkipGroupNorm"], _group_norm),
+    "LayerNormalization": _over_last_axes("layer_norm"),
+    "RMSNormalization": _over_last_axes("rms_norm"),
+    "GroupNormalization": _group_norm,
 }

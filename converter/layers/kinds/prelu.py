@@ -14,12 +14,8 @@ def _prelu(op: Op) -> Iterator[Found]:
     shape = slope.weight.tensor.shape
     has_batch_axis = len(shape) > 1 and shape[0] == 1
     rank = data.rank or (len(shape) if has_batch_axis else len(shape) + 1)
-    axis = vector_axis(op, slope)
-    # Until opset 7, a vector meant the channels, wherever they were.
-    data_shape = data.shape or ()
-    fits_only_channels = shape == data_shape[1:2] and shape != data_shape[-1:]
-    is_legacy = op.opset < 7 or fits_only_channels
-    on_channels = axis is not None and (channel_axis(data) in (None, axis) or is_legacy)
+    axis = vector_axis(slope)
+    on_channels = axis is not None and channel_axis(data) in (None, axis)
     found = Found("prelu", op, data, input_rank=rank)
     if on_channels or max(shape, default=1) == 1:
         yield found.take("weight", slope, [-1])

@@ -39,7 +39,7 @@ def find_feeds(network: Network) -> list[Feed]:
     makers = {use.output: use for use in network.uses}
     readers = {use.input.origin(_RESHAPES | TRANSPARENT | {"Transpose"}): use for use in network.uses}
     feeds = []
-    for attention, operands, result in _attentions(network.flow.ops):
+    for attention, operands, result in _attentions(network.graph.ops):
         if after := readers.get(result):
             feeds.append(Feed(after, "attention output", attention, None))
         if (packed := makers.get(result)) is not None and len(operands) < 3:

@@ -34,7 +34,7 @@ class Dataflow:
 
     def __init__(self, network: Network) -> None:
         self._uses = network.uses
-        self._ops = network.flow.ops
+        self._ops = network.graph.ops
         ends: dict[Op, int] = {}
         for at, use in enumerate(self._uses):
             ends[use.ops[-1]] = ends.get(use.ops[-1], 0) | 1 << at

@@ -60,8 +60,8 @@ def match_target(model: Model, target: Target, config: Config) -> Match:
 
 
 def _match(network: Network, target: Target, config: Config) -> Match:
-    if network.flow.problems:
-        raise MatchError(*network.flow.problems)
+    if network.graph.problems:
+        raise MatchError(*network.graph.problems)
     stated = config.layout or target.layout
     layout = LAYOUTS[stated] if stated else infer_layout(network, target)
     network.keep([*(setting.selector for setting in config.layers), *(slot.key for slot in target.slots)])

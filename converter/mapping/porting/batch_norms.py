@@ -22,7 +22,9 @@ def norms_after(network: Network) -> dict[Found, Found]:
         norm = norms.get(reader[0]) if reader else None
         # A batch norm works on axis 1, and a linear layer on the last.
         on_outputs = use.layer.kind in CONVS or use.output.rank == 2 or use.layer.op_type == "Gemm"
-        if norm and on_outputs and norm.layer.tensors["mean"].tensor.size == use.layer.output_channels:
+        if not norm or norm.layer.attributes.get("training_mode"):
+            continue
+        if on_outputs and norm.layer.tensors["mean"].tensor.size == use.layer.output_channels:
             pairs[use] = norm
     return pairs
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
 
+from converter.graph import Op
 from converter.layers import Layer, Network
 from converter.layers.kinds import Found
 from converter.layers.kinds.recurrent import has_default_activations
@@ -24,6 +25,9 @@ def notes_for(
     for layer in layers:
         for setting in _settings(layer, uses.get(layer), layout):
             grouped.setdefault(setting, []).append(elide(layer.name, 40))
+    for op in network.graph.ops:
+        if op.type == "HardSigmoid" and (setting := _hard_sigmoid(op)):
+            grouped.setdefault(setting, []).append(elide(op.name, 40))
     notes = [f"  {setting}: {listed(names, 2)}" for setting, names in grouped.items()]
     if notes:
         notes.insert(0, f"Your {layout.title} model must differ from the defaults in:")
@@ -35,22 +39,34 @@ def notes_for(
     inside = {op for use in network.uses for op in use.ops}
     strays = [
         op.name
-        for op in network.flow.ops
+        for op in network.graph.ops
         if op not in inside and (op.type in CONV_WEIGHT_INPUT or op.type.lower() in RECURRENT)
     ]
     if strays:
         notes.append(f"The weights of {listed(strays, 2)} are computed, so their parts keep ONNX's layout")
-    if network.flow.dequantized:
+    if network.graph.dequantized:
         notes.append(
-            f"Dequantised {counted(len(network.flow.dequantized), 'tensor')}; activations stay floats"
+            f"Dequantised {counted(len(network.graph.dequantized), 'tensor')}; activations stay floats"
         )
     return notes
+
+
+def _hard_sigmoid(op: Op) -> str:
+    """Every framework's own has the slope 1/6, and ONNX's by default 0.2."""
+    line = op.attributes.get("alpha", 0.2), op.attributes.get("beta", 0.5)
+    if not all(isinstance(number, float) for number in line) or (round(line[0] * 6, 3), line[1]) == (1, 0.5):
+        return ""
+    return f"hard sigmoid as clip({line[0]:.4g} x + {line[1]:.4g}, 0, 1) (default x / 6 + 0.5)"
 
 
 def _settings(layer: Layer, use: Found | None, layout: Layout) -> Iterator[str]:
     stated = layer.attributes
     if layer.kind in NORMS and stated["epsilon"] != layout.epsilons[layer.kind]:
         yield f"{layer.kind} epsilon {stated['epsilon']:g} (default {layout.epsilons[layer.kind]:g})"
+    if stated.get("training_mode"):
+        yield "normalise by each batch's own statistics, as in training"
+    if "axis" in stated:
+        yield f"normalise over the axes from {stated['axis']} on"
     yield from layout.unusual_settings(layer)
     if layer.kind in CONVS:
         yield from _padding(layer, layout)

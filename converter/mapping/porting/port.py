@@ -32,11 +32,11 @@ class _Port:
     def __init__(self, model: Model, config: Config, layout: Layout, problems: list[str]) -> None:
         self._model, self._config = model, config
         self._layout = layout
-        self._network = find_layers(model)
+        self._network = find_layers(model, named=_names_in(config))
         self._network.keep(setting.selector for setting in config.layers)
         self._selectors = Selectors(self._network)
         self._problems = problems
-        self._refusals = list(self._network.flow.problems)
+        self._refusals = list(self._network.problems)
         self._settings = self._selectors.resolve(config, problems)
         if problems:
             raise ConfigError(*problems)
@@ -137,6 +137,8 @@ class _Port:
         ):
             self._emit_as_stored(use)
             return
+        if use.problem:
+            raise ValueError(use.problem)
         layer = use.layer
         _check_expectations(layer, setting)
         _rename(layer, setting)
@@ -184,10 +186,11 @@ class _Port:
     def _emit_as_stored(self, use: Found) -> None:
         """Only the file knows the names and shapes that a custom module gives its parameters."""
         for role, name in use.aliases.items():
-            (source,) = use.layer.tensors[role].sources
-            if name not in self._plan.entries:
-                entry = Entry(self._model.tensors[source], (source,))
-                self._add(name, entry, use.layer.nodes[0], self._config.where)
+            first, *others = use.layer.tensors[role].sources
+            for key, source in [(name, first), *((s, s) for s in others if self._model.tensors[s].shape)]:
+                if key not in self._plan.entries:
+                    entry = Entry(self._model.tensors[source], (source,))
+                    self._add(key, entry, use.layer.nodes[0], self._config.where)
         self._plan.layers.append(use.layer)
 
     def _add(self, key: str, entry: Entry, owner: str, where: str) -> None:
@@ -208,6 +211,11 @@ class _Port:
                 self._refusals.append(problem)
             else:
                 self._problems.append(f"{setting.where}: {problem}")
+
+
+def _names_in(config: Config) -> list[str]:
+    patterns = [pattern for rule in config.rules for pattern in rule.sources if not pattern.captures]
+    return [*(setting.selector for setting in config.layers), *(pattern.prefix for pattern in patterns)]
 
 
 def _rename(layer: Layer, setting: LayerSetting) -> None:

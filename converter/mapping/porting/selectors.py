@@ -6,6 +6,7 @@ from collections import Counter
 
 from converter.layers import Network
 from converter.layers.kinds import Found
+from converter.layers.numbering import in_numbering_order, is_late
 from converter.mapping.config import Config, LayerSetting
 from converter.mapping.config.scope import MOST_SUGGESTIONS
 from converter.text import listed, suggestion
@@ -26,18 +27,23 @@ def _enter(table: _Table, names: list[str], use: Found) -> None:
 
 
 class Selectors:
-    """A layer answers to its op or kind and position, its nodes, its weights and its name, in that order."""
+    """A layer answers to its op or kind and position, its nodes, its weights and its name, in that order.
+
+    A spelled-out cell answers to its kind and position, and resolving that makes it a layer of the network.
+    """
 
     def __init__(self, network: Network) -> None:
         self._network = network
         self.counts: Counter[str] = Counter()
         self.position: dict[Found, str] = {}
         by_position, by_node, by_weight, by_name = self._tables = tuple(_Table() for _ in range(4))
-        for use in network.uses:
+        self._first_counts: Counter[str] = Counter()
+        for use in in_numbering_order(network.uses):
             positions = []
             for family in dict.fromkeys([use.layer.op_type, use.layer.kind]):
                 positions.append(f"{family}#{self.counts[family]}")
                 self.counts[family] += 1
+                self._first_counts[family] += not is_late(use)
             self.position[use] = positions[0 if use.layer.op_type in _PLAIN_OPS else -1]
             _enter(by_position, positions, use)
             _enter(by_node, use.layer.nodes, use)
@@ -47,6 +53,11 @@ class Selectors:
                 _enter(by_name, [use.layer.name], use)
         for name in network.loose:
             by_weight[name] = [name]
+        numbers = self.counts.copy()
+        for cell in network.cells:
+            self.position[cell] = f"{cell.layer.kind}#{numbers[cell.layer.kind]}"
+            numbers[cell.layer.kind] += 1
+            _enter(by_position, [self.position[cell]], cell)
 
     def find(self, selector: str) -> list[Found | str]:
         return next((table[selector] for table in self._tables if selector in table), [])
@@ -55,7 +66,7 @@ class Selectors:
         wrong = [
             f"{self.counts[op]} {op} where it expects {n}"
             for op, n in config.expect.items()
-            if self.counts[op] != n
+            if n not in (self.counts[op], self._first_counts[op])
         ]
         if wrong:
             problems.append(
@@ -71,6 +82,10 @@ class Selectors:
                 problems.append(
                     f"{setting.where}: {setting.selector!r} is the layer that {earlier.where} describes"
                 )
+        for cell in filter(settings.__contains__, self._network.cells):
+            for part in filter(settings.__contains__, self._network.adopt(cell)):
+                whole, setting = settings[cell].selector, settings[part]
+                problems.append(f"{setting.where}: {setting.selector!r} is a part of {whole!r}")
         return settings
 
     def _why_not(self, selector: str, found: list[Found | str], earlier_problems: int) -> str:
