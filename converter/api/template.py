@@ -1,14 +1,16 @@
-"""A checkpoint of the untrained target. Only its names, shapes and dtypes are read."""
+"""A checkpoint of the untrained target. Its values are read only for slots that keep them."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Mapping
+from math import prod
 
 from converter.checkpoints import Checkpoint
 from converter.errors import ModelError
 from converter.frameworks.keras.layout import is_native_key
 from converter.mapping.target import Slot, Target
+from converter.tensor import Shape
 
 _LINEN_COLLECTION = re.compile(r"^(params|batch_stats)\.")
 _COUNT = re.compile(r"_(\d+)$")
@@ -28,17 +30,19 @@ def describe_template(template: Checkpoint) -> Target:
     if all(map(is_native_key, tensors)):
         layout = "keras"
         names = {key: _keras_name(key, template.group_attributes) for key in tensors}
+        halves = _separable_halves({names[key]: tensor.shape for key, tensor in tensors.items()})
+        names = {key: halves.get(name, name) for key, name in names.items()}
     else:
         names = {key: key.replace("/", ".").removesuffix(":0").removesuffix(".value") for key in tensors}
         if all(map(_LINEN_COLLECTION.match, names.values())):
             layout = "flax-linen"
             names = {key: _LINEN_COLLECTION.sub("", name) for key, name in names.items()}
     slots = [Slot(key, names[key], tensor.shape, tensor.dtype) for key, tensor in tensors.items()]
-    return Target(template.label, layout, sorted(slots, key=_natural_order))
+    return Target(template.label, layout, sorted(slots, key=_natural_order), read=tensors.__getitem__)
 
 
 def _natural_order(slot: Slot) -> list[tuple[int, str]]:
-    """This order is no evidence. It makes the search quick, and its result the same for any file format."""
+    """This order is no evidence. It makes the result the same for any file format."""
     return [(len(part), part) if part.isdecimal() else (0, part) for part in re.split(r"(\d+)", slot.name)]
 
 
@@ -55,20 +59,20 @@ def _keras_name(key: str, attributes: Mapping[str, Mapping[str, str]]) -> str:
 
 
 def _listed_name(model: list[str], counted: str, attributes: Mapping[str, Mapping[str, str]]) -> str:
-    """The count in a name such as `dense_2` follows execution only in a Sequential or a Functional model."""
+    """A name that Keras made up says nothing, so such a layer goes by its class and count, as `dense#1`."""
+    given = attributes.get("/".join([*model, "layers", counted, "vars"]), {}).get("name") or counted
+    return _COUNT.sub(r"#\1", counted) if _uncounted(given) == _uncounted(counted) else given
 
-    def name_of(*path: str) -> str:
-        return attributes.get("/".join([*model, *path, "vars"]), {}).get("name", "")
 
-    given = name_of("layers", counted) or counted
-    is_automatic = _uncounted(given) == _uncounted(counted)
-    if "sequential" in map(_uncounted, [name_of(), *model[-1:]]):
-        numbered = counted if _COUNT.search(counted) else f"{counted}_0"
-        return numbered if is_automatic else f"{numbered}.{given}"
-    if not is_automatic:
-        return given
-    is_functional = bool(name_of("layers", "input_layer"))
-    return counted if is_functional else _COUNT.sub(r"#\1", counted)
+def _separable_halves(shapes: Mapping[str, Shape]) -> dict[str, str]:
+    """New names for the slots of separable convs, each of which is two convs in ONNX."""
+    names: dict[str, str] = {}
+    for path in (name.removesuffix(".1") for name in shapes if name.endswith(".1")):
+        depthwise, pointwise = shapes.get(f"{path}.0", ()), shapes[f"{path}.1"]
+        if len(depthwise) == len(pointwise) > 2 and prod(pointwise[:-1]) == prod(depthwise[-2:]):
+            halves = ("depthwise.0", "pointwise.0", "pointwise.1")
+            names |= {f"{path}.{position}": f"{path}.{half}" for position, half in enumerate(halves)}
+    return names
 
 
 def _uncounted(name: str) -> str:

@@ -13,6 +13,8 @@ from converter.tensor import DType, Entry, steps
 Parameters: TypeAlias = dict[str, Entry]
 # In every layout: a ConvTranspose as a plain conv over its input with zeros between the elements.
 DILATED_INPUT = "dilated_input"
+# In some: a linear layer that keeps its matrix the other way round.
+TRANSPOSED = "transposed"
 
 
 class Layout:
@@ -25,6 +27,8 @@ class Layout:
         default_padding: "none" or "same".
         offers_same: whether users reach for the framework's "same" padding.
         metadata_format: the `format` in a file's metadata, without which transformers rejects the file.
+        counters: the names of the numbers that only count training steps.
+        spells_dots_as_underscores: whether a layer `a.0` may be called `a_0`.
         is_exporters_own: whether exported files name and shape their weights as this framework does.
     """
 
@@ -37,6 +41,8 @@ class Layout:
     default_padding: ClassVar[str] = "none"
     offers_same: ClassVar[bool] = False
     metadata_format: ClassVar[str]
+    counters: ClassVar[tuple[str, ...]] = ()
+    spells_dots_as_underscores: ClassVar[bool] = False
     is_exporters_own: ClassVar[bool] = False
     direction_prefixes: ClassVar[tuple[str, str]] = ("forward.", "backward.")
 
@@ -98,6 +104,10 @@ class Layout:
 
     def key(self, layer: Layer, parameter: str) -> str:
         return f"{module}.{parameter}" if (module := self.module_name(layer)) else parameter
+
+    def dotted(self, name: str) -> str:
+        """A slot's name as its layer's path, a dot, and the name that `parameters` gives to a lone layer."""
+        return name
 
     def unusual_settings(self, layer: Layer) -> list[str]:
         """What only this framework needs to be told, for the layer to compute what ONNX's does."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
-from converter.tensor import DType, Shape
+from converter.tensor import DType, Shape, Tensor
 
 
 class Slot(NamedTuple):
@@ -36,25 +36,11 @@ class Module(NamedTuple):
     variant: str | None = None
 
 
-class Call(NamedTuple):
-    """One call of a live module. Calls with equal `input_id` were given the very same array.
-
-    `input_shape` has the channels first if the module is a convolution, whatever the framework's order.
-    """
-
-    path: str
-    input_id: int
-    input_shape: Shape | None = None
-
-
 class Target(NamedTuple):
-    """`slots` are in definition order if `modules` is filled, as it is for a live model.
-
-    `trace` runs a live model once and lists its calls in order, or gives None if it cannot be run.
-    """
+    """Only a live model has `modules`. `read` gives the value that a key has now."""
 
     label: str
     layout: str | None
     slots: Sequence[Slot]
     modules: Mapping[str, Module] = MappingProxyType({})
-    trace: Callable[[], Sequence[Call] | None] | None = None
+    read: Callable[[str], Tensor] | None = None

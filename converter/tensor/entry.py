@@ -49,14 +49,10 @@ class Entry(NamedTuple):
             labels += filter(None, [step.label])
         return tuple(labels)
 
-    def then(self, tensor: Tensor, step: Step | str) -> Entry:
-        step = Step("untyped", step, step) if isinstance(step, str) else step
+    def then(self, tensor: Tensor, step: Step) -> Entry:
         more = [source for operand in step.operands() for source in operand.sources]
         sources = tuple(dict.fromkeys([*self.sources, *more])) if more else self.sources
         return Entry(tensor, sources, (*self.history, step))
-
-    def merged(self, tensor: Tensor, step: str, *others: Entry) -> Entry:
-        return self.then(tensor, Step("untyped", {"step": step, "with": list(others)}, step))
 
     def labelled(self, label: str, since: Entry, alone: bool = False) -> Entry:
         """This entry with one label for all the steps that made it from `since`.

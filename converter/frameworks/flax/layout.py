@@ -75,6 +75,7 @@ class FlaxLinen(Flax):
     title = "Flax linen"
     variants: ClassVar = {"conv_transpose": ("transpose_kernel",)}
     forget_gate = "if"
+    spells_dots_as_underscores = True
 
     def cell(self, direction: Direction, variant: str | None) -> Parameters:
         direction.require_reset_after(self.title)

@@ -27,6 +27,7 @@ class Keras(Layout):
     variants: ClassVar = {"conv": ("depthwise",)}
     epsilons: ClassVar = {**dict.fromkeys(NORMS, 1e-3), "rms_norm": 1e-6}
     offers_same = True
+    spells_dots_as_underscores = True
     metadata_format = "tf"
 
     def conv_weight(self, layer: Layer, variant: str | None) -> Entry:

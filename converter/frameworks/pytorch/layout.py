@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import re
 from typing import ClassVar
 
 from converter.layers.entries import transposed
 from converter.layers.layer import Layer
 from converter.mapping.gates import Direction
-from converter.mapping.layout import Layout, Parameters, role_names
+from converter.mapping.layout import TRANSPOSED, Layout, Parameters, role_names
 from converter.tensor import DTYPES, Entry, steps
 
 BATCH_COUNTER = "num_batches_tracked"
+
+_STACKED = re.compile(r"(.*\.|)((?:weight|bias)_(?:ih|hh))_l([1-9]\d*)(_reverse|)", re.DOTALL)
+_JOINED = re.compile(r"((?:.*\.|)(?:in|q|k|v)_proj)_(weight|bias)", re.DOTALL)
 
 
 class PyTorch(Layout):
@@ -18,10 +22,11 @@ class PyTorch(Layout):
     title = "PyTorch"
     channels_last = False
     metadata_format = "pt"
+    counters = (BATCH_COUNTER,)
     is_exporters_own = True
     names = role_names("weight", ("weight", "bias", "running_mean", "running_var"), "weight", "weight")
     # `cell` is LSTMCell and its kin. `transposed` is a linear layer that keeps its weight as [in, out].
-    variants: ClassVar = {"linear": ("transposed",), **dict.fromkeys(["lstm", "gru", "rnn"], ("cell",))}
+    variants: ClassVar = {"linear": (TRANSPOSED,), **dict.fromkeys(["lstm", "gru", "rnn"], ("cell",))}
     # RMSNorm's default follows the type; this is float32's.
     epsilons: ClassVar = {**Layout.epsilons, "rms_norm": 1.1920929e-07}
 
@@ -51,6 +56,11 @@ class PyTorch(Layout):
 
     def module_name(self, layer: Layer) -> str:
         return layer.name
+
+    def dotted(self, name: str) -> str:
+        if stacked := _STACKED.fullmatch(name):
+            return stacked.expand(r"\1\3.\2_l0\4")
+        return joined.expand(r"\1.\2") if (joined := _JOINED.fullmatch(name)) else name
 
     def key(self, layer: Layer, parameter: str) -> str:
         return layer.name + parameter if layer.name.endswith("_") else super().key(layer, parameter)

@@ -7,6 +7,7 @@ from math import prod
 
 from converter.graph.feature_maps import UNKNOWN_SEGMENTS
 from converter.graph.values import Segment
+from converter.layers import Layer
 from converter.layers.entries import transposed
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS, RECURRENT
@@ -14,19 +15,20 @@ from converter.mapping.config.model import CHANNELS_FIRST
 from converter.tensor import Entry, steps
 
 
-def order_channels(use: Found, flatten: Sequence[int] | str | None, channels_last: bool) -> None:
-    """`flatten` is the config's. Raises ValueError if a flattened map cannot be known."""
-    layer = use.layer
-    roles = _feature_axes(use)
+def order_channels(
+    use: Found, layer: Layer, flatten: Sequence[int] | str | None, channels_last: bool
+) -> None:
+    """Changes `layer`, a copy of the use's. Raises ValueError if a flattened map cannot be known."""
+    roles = _feature_axes(use, layer)
     if flatten == CHANNELS_FIRST:
         if roles and use.input.flattened_channels_last:
-            _reorder(use, roles, [size[::-1] for size in segment_sizes(use, _features(use, roles))])
+            _reorder(layer, roles, [size[::-1] for size in segment_sizes(use, _features(use, roles))])
     elif not channels_last:
         return
     elif roles and flatten and not isinstance(flatten, str):
-        _reorder(use, roles, _complete([Segment(flatten[0], prod(flatten[1:]))], _features(use, roles)))
+        _reorder(layer, roles, _complete([Segment(flatten[0], prod(flatten[1:]))], _features(use, roles)))
     elif roles and flatten is None and (use.input.segments or _may_be_flattened(use)):
-        _reorder(use, roles, segment_sizes(use, _features(use, roles)))
+        _reorder(layer, roles, segment_sizes(use, _features(use, roles)))
     elif layer.kind in (*NORMS, "prelu") and use.input.channel_axis == 1:
         for role, entry in layer.tensors.items():
             if entry.tensor.ndim > 1 and entry.tensor.ndim + 1 == use.input.rank:
@@ -45,11 +47,11 @@ def _features(use: Found, roles: Mapping[str, int]) -> int:
     return use.layer.tensors[role].tensor.shape[axis]
 
 
-def _reorder(use: Found, roles: Mapping[str, int], sizes: Sequence[tuple[int, int]]) -> None:
+def _reorder(layer: Layer, roles: Mapping[str, int], sizes: Sequence[tuple[int, int]]) -> None:
     # A map with one channel or one position flattens alike in both orders.
     if any(1 not in size for size in sizes):
         for role, axis in roles.items():
-            use.layer.tensors[role] = reordered(use.layer.tensors[role], axis, sizes)
+            layer.tensors[role] = reordered(layer.tensors[role], axis, sizes)
 
 
 def _may_be_flattened(use: Found) -> bool:
@@ -61,9 +63,8 @@ def _may_be_flattened(use: Found) -> bool:
     return is_matrix and (data.last_map or ())[1:2] != use.layer.tensors["weight"].tensor.shape[1:]
 
 
-def _feature_axes(use: Found) -> dict[str, int]:
+def _feature_axes(use: Found, layer: Layer) -> dict[str, int]:
     """By role, the axis that runs over the layer's input features."""
-    layer = use.layer
     if layer.kind == "linear":
         return {"weight": 1}
     if layer.kind in CONVS and layer.attributes["group"] == 1 and set((use.input.shape or ())[2:]) == {1}:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from converter.graph import Op
 from converter.layers import Layer, Network
@@ -17,10 +17,9 @@ from converter.text import counted, elide, listed
 
 
 def notes_for(
-    network: Network, layers: Sequence[Layer], layout: Layout, settled: Container[Found]
+    network: Network, layers: Sequence[Layer], layout: Layout, uses: Mapping[Layer, Found]
 ) -> list[str]:
-    """`settled` are the layers whose input needs no word on the order of its channels."""
-    uses = {use.layer: use for use in network.uses if use not in settled}
+    """`uses` lacks the layers whose input needs no word on the order of its channels."""
     grouped: dict[str, list[str]] = {}
     for layer in layers:
         for setting in _settings(layer, uses.get(layer), layout):
@@ -35,6 +34,11 @@ def notes_for(
         notes.append(
             f"Restored {counted(restored, 'folded batch norm')}: exact for inference, but their trained "
             "statistics are gone, so keep them in inference mode when you fine-tune"
+        )
+    if any("restored" in layer.attributes and layer.attributes["epsilon"] is None for layer in layers):
+        notes.append(
+            "A large scale and variance make them hold for any epsilon; "
+            "with --batchnorm-epsilon, both are near 1, as training needs"
         )
     inside = {op for use in network.uses for op in use.ops}
     strays = [
@@ -61,7 +65,7 @@ def _hard_sigmoid(op: Op) -> str:
 
 def _settings(layer: Layer, use: Found | None, layout: Layout) -> Iterator[str]:
     stated = layer.attributes
-    if layer.kind in NORMS and stated["epsilon"] != layout.epsilons[layer.kind]:
+    if layer.kind in NORMS and stated["epsilon"] not in (None, layout.epsilons[layer.kind]):
         yield f"{layer.kind} epsilon {stated['epsilon']:g} (default {layout.epsilons[layer.kind]:g})"
     if stated.get("training_mode"):
         yield "normalise by each batch's own statistics, as in training"

@@ -5,11 +5,12 @@ A channels-last model reshapes that output to H, W, C, so its features are neede
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from converter.graph import Op
 from converter.graph.op_types import SAME_SHAPE
-from converter.layers import Network
+from converter.layers import Layer, Network
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS
 from converter.mapping.porting.channel_order import reordered
@@ -24,12 +25,12 @@ class Unflattening(NamedTuple):
     conv: Found
     channels: int
 
-    def reorder(self) -> None:
+    def reorder(self, copies: Mapping[Found, Layer]) -> None:
         size = self.channels, self.layers[0].layer.output_channels // self.channels
         for use in self.layers:
-            for role, entry in use.layer.tensors.items():
+            for role, entry in copies[use].tensors.items():
                 if entry.tensor.size > 1:
-                    use.layer.tensors[role] = reordered(entry, 0, [size])
+                    copies[use].tensors[role] = reordered(entry, 0, [size])
 
 
 def reshape_to_map(use: Found) -> Op | None:

@@ -1,24 +1,13 @@
-"""Pairs a model's weights with a template's, where that is certain without running anything."""
+"""Pairs a model's weights with a target's without running either, and so only where that is certain.
 
-from __future__ import annotations
+`matching` runs the stages. `pins` reads the config, `places` groups the target's slots into layers, `sources`
+gives the forms that the model's layers can take, and `naming` tells which names are equal. `loose` places
+single tensors, `pairing` layers and `folded` the batch norms that an exporter folded. `filling` makes the
+entries, and `leftovers` accounts for the rest. `complete` is for a config that needs none of this.
+"""
 
-from collections.abc import Mapping, Sequence
+from converter.mapping.templates.complete import complete_plan
+from converter.mapping.templates.matching import match_template
+from converter.mapping.templates.pins import pinned_sources
 
-from converter.mapping.config import Config
-from converter.mapping.layout import Layout
-from converter.mapping.match import Match
-from converter.mapping.matching import match_target, plan_for_match
-from converter.mapping.target import Target
-from converter.reader import Model
-
-
-def match_template(
-    model: Model,
-    target: Target,
-    config: Config,
-    layouts: Mapping[str, Layout],
-    allow_missing: Sequence[str] = (),
-) -> Match:
-    found = match_target(model, target, config)
-    plan = plan_for_match(model, target, found)
-    return Match(found.data["layout"], plan.entries, {}, {}, plan.left_out, plan.notes)
+__all__ = ["complete_plan", "match_template", "pinned_sources"]

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.zoo.small import Port
+from tests.support.ports import Port
 
 
 @pytest.fixture
