@@ -97,6 +97,8 @@ class Adjuster:
             batch_norms.fold(layer, self._layers[self.folds[use]])
         elif layer.kind == "batch_norm" and epsilon is not None:
             batch_norms.set_epsilon(layer, epsilon)
+        elif layer.kind == "batch_norm" and setting.name is not None and batch_norms.is_spelled_out(use):
+            batch_norms.outweigh_epsilon(layer)
         elif real_norm and setting.bias is False and "bias" in layer.tensors:
             if self._shared.isdisjoint([use, real_norm]):
                 batch_norms.move_bias_into(layer, self._layers[real_norm])

@@ -53,6 +53,24 @@ def restore(layer: Layer, name: str, epsilon: float | None, takes_bias: bool) ->
     return norm
 
 
+def is_spelled_out(use: Found) -> bool:
+    """Whether the file has only the batch norm's arithmetic, and so no epsilon."""
+    return use.ops[0].type != "BatchNormalization"
+
+
+def outweigh_epsilon(norm: Layer) -> None:
+    """Move the variance into the weight, and make both so large that no epsilon matters."""
+    if "weight" not in norm.tensors:
+        return
+    weight, variance = norm.tensors["weight"], norm.tensors["variance"]
+    scaled = steps.scale(weight, _LARGE_DEVIATION)
+    if variance.sources:
+        scaled = steps.divide(scaled, steps.function(steps.add(variance, norm.attributes["epsilon"]), "sqrt"))
+    norm.tensors["weight"] = steps.worded(scaled, "scale to outweigh any epsilon", weight)
+    norm.tensors["variance"] = filled(weight, _LARGE_DEVIATION**2)
+    norm.attributes["epsilon"] = None
+
+
 def move_bias_into(layer: Layer, norm: Layer) -> None:
     bias, mean = layer.tensors.pop("bias"), norm.tensors["mean"]
     norm.tensors["mean"] = steps.subtract(mean, bias).labelled("subtract the layer's bias", mean)

@@ -137,4 +137,4 @@ def names_in(config: Config) -> list[str]:
 
 
 def _is_same(written: Entry, loose: Entry) -> bool:
-    return recipe(written) == recipe(loose)
+    return bool(recipe(written) == recipe(loose))

@@ -144,6 +144,9 @@ def _why_unneeded(sides: Sides, name: str, entry: Entry) -> str | None:
     tensor, reader = entry.tensor, sides.network.first_reader.get(name)
     if reader is None:
         return "never read" if name in sides.network.loose else None
+    # Of the rank-0 constants, only the learned ones are here.
+    if not tensor.shape and tensor.dtype.is_float:
+        return None
     if tensor.size == 1 and tensor.dtype.is_float:
         is_learned = sides.trust.traces.is_parameter(name, reader) or ("." in name and name[0] != "/")
         return None if is_learned else "a fixed number"

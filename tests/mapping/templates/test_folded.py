@@ -80,3 +80,18 @@ def test_a_target_without_its_batch_norms(port):
 def test_a_bias_moves_into_a_real_batch_norm(port):
     port.export(nn.Sequential(square(), nn.BatchNorm1d(6)), VECTORS)
     port.like(nn.Sequential(square(bias=False), nn.BatchNorm1d(6)))
+
+
+class Frozen(nn.BatchNorm2d):
+    def forward(self, x):
+        scale = self.weight * (self.running_var + self.eps).rsqrt()
+        return x * scale[:, None, None] + (self.bias - self.running_mean * scale)[:, None, None]
+
+
+def test_a_batch_norm_that_is_spelled_out_holds_for_any_epsilon(port):
+    def net(norm):
+        return nn.Sequential(nn.Conv2d(3, 4, 1), nn.Tanh(), norm)
+
+    source = net(Frozen(4))
+    port.export(source, IMAGES, stripped=True).like(net(nn.BatchNorm2d(4, 1e-3)))
+    port.export(source, IMAGES).like(net(Frozen(4)))
