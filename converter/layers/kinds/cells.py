@@ -25,10 +25,13 @@ _MOVING = TRANSPARENT | MOVED_INPUTS.keys() - {"Where", "Concat", "Max", "Min", 
 
 
 class _Affine(NamedTuple):
-    """A sum of products and a bias. `weights` holds a matrix [out, in] for each value that it reads."""
+    """A sum of products and biases. For each value that it reads, a matrix [out, in] and perhaps a bias.
+
+    A bias that is added to several products at once has the key None.
+    """
 
     weights: dict[Value, Entry]
-    bias: Entry | None
+    biases: dict[Value | None, Entry]
     ops: list[Op]
 
     @property
@@ -36,12 +39,22 @@ class _Affine(NamedTuple):
         return next(iter(self.weights.values())).tensor.shape[0]
 
     def part(self, rows: slice) -> _Affine:
-        weights = {value: steps.slice_axis(weight, 0, rows) for value, weight in self.weights.items()}
-        return _Affine(weights, self.bias and steps.slice_axis(self.bias, 0, rows), self.ops)
+        weights = {key: steps.slice_axis(weight, 0, rows) for key, weight in self.weights.items()}
+        return _Affine(
+            weights, {key: steps.slice_axis(bias, 0, rows) for key, bias in self.biases.items()}, self.ops
+        )
 
     def shifted(self, bias: Entry) -> _Affine:
         vector = steps.broadcast(steps.reshape(bias, [-1]), [self.size])
-        return self._replace(bias=steps.add(self.bias, vector) if self.bias else vector)
+        key = next(iter(self.weights)) if len(self.weights) == 1 else None
+        total = steps.add(self.biases[key], vector) if key in self.biases else vector
+        return self._replace(biases={**self.biases, key: total})
+
+    def bias(self, *keys: Value | None) -> Entry:
+        parts = [self.biases[key] for key in keys if key in self.biases]
+        return (
+            reduce(steps.add, parts) if parts else filled(next(iter(self.weights.values())), 0, [self.size])
+        )
 
 
 def find_cells(graph: FloatGraph) -> Iterator[Found]:
@@ -78,8 +91,7 @@ def _lstm(last: Op, states: dict[Value, Value]) -> Found | None:
         gates = [_affine(op.input(0)) for op in (news[0], opening[0], forget, news[1])]
         memory = next(value for value in kept.inputs if value.origin().producer is not forget)
         data, hidden = _data_and_state(gates[0], last.output, memory, states)
-        none = filled(gates[0].weights[data], 0, [4 * gates[0].size])
-        found = _cell("lstm", last, data, hidden, gates, gates, [*map(_bias, gates), none])
+        found = _cell("lstm", last, data, hidden, gates, gates)
         found.layer.attributes["input_forget"] = 0
         return found
     return None
@@ -97,12 +109,10 @@ def _gru(last: Op) -> Found | None:
             if reset := gate.made_by("Sigmoid"):
                 gates = [_affine(op.input(0)) for op in (update, reset)]
                 new, old = _affine(direct), _affine(recurrent)
-                (data,) = new.weights
-                none = filled(new.weights[data], 0, [2 * new.size])
-                biases = [*map(_bias, (*gates, new)), none, _bias(old)]
-                found = _cell("gru", last, data, hidden.origin(), [*gates, new], [*gates, old], biases)
+                (data,), (state,) = new.weights, old.weights
+                found = _cell("gru", last, data, state, [*gates, new], [*gates, old])
                 found.layer.attributes["linear_before_reset"] = 1
-                return found
+                return found if state is hidden.origin() else None
     return None
 
 
@@ -174,19 +184,18 @@ def _product(op: Op) -> _Affine:
             part.origin(): steps.slice_axis(weight, 1, slice(*bounds[at : at + 2]))
             for at, part in enumerate(joined.inputs)
         }
-    product = _Affine(weights, None, [op])
+    product = _Affine(weights, {}, [op])
     return product.shifted(op.input(2).weight) if op.input(2) else product
 
 
 def _sum(left: _Affine, right: _Affine) -> _Affine:
-    if left.weights.keys() & right.weights.keys() or left.size != right.size:
+    if (
+        left.weights.keys() & right.weights.keys()
+        or left.biases.keys() & right.biases.keys()
+        or left.size != right.size
+    ):
         raise ValueError("it is no sum of separate products")
-    total = _Affine(left.weights | right.weights, left.bias, [*left.ops, *right.ops])
-    return total.shifted(right.bias) if right.bias else total
-
-
-def _bias(gate: _Affine) -> Entry:
-    return gate.bias or filled(next(iter(gate.weights.values())), 0, [gate.size])
+    return _Affine(left.weights | right.weights, left.biases | right.biases, [*left.ops, *right.ops])
 
 
 def _data_and_state(
@@ -224,7 +233,6 @@ def _cell(
     hidden: Value,
     on_data: Sequence[_Affine],
     on_state: Sequence[_Affine],
-    biases: Sequence[Entry],
 ) -> Found:
     """The gates are in ONNX's order."""
     size, gates = on_data[0].size, [*on_data, *on_state]
@@ -241,11 +249,12 @@ def _cell(
     }
     found = Found(kind, ops[0], data, **stated)
     found.ops, found.output = [*ops, last], last.output
+    biases = [*(gate.bias(data, None) for gate in on_data), *(gate.bias(hidden) for gate in on_state)]
     found.aliases["input"] = ops[0].input(1).alias
     for role, parts in (
         ("input", [gate.weights[data] for gate in on_data]),
         ("hidden", [gate.weights[hidden] for gate in on_state]),
-        ("bias", biases if any(gate.bias for gate in gates) else []),
+        ("bias", biases if any(gate.biases for gate in gates) else []),
     ):
         if parts:
             joined = steps.concat(parts, 0)

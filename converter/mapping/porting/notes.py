@@ -105,7 +105,7 @@ def _padding(layer: Layer, layout: Layout) -> Iterator[str]:
     if layout.offers_same and is_same:
         if layout.default_padding != "same" and (pads is None or any(pads)):
             yield 'padding "same"'
-    elif pads is None:
+    elif pads is None or (layer.attributes["output_shape"] and min(pads) < 0):
         output = layer.attributes["output_shape"]
         yield (
             f"padding that gives the output size {list(output)}"
