@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sysconfig
 import traceback
 from collections.abc import Mapping
 
@@ -31,12 +32,16 @@ def exception_text(error: BaseException) -> str:
     text, root = f"{type(error).__name__}: {cause_of(error)}", error.__cause__
     if isinstance(root, Exception) and cause_of(root) not in text:
         text += f" (from {type(root).__name__}: {cause_of(root)})"
-    for frame, number in reversed(list(traceback.walk_tb(error.__traceback__))):
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS:
-            file = frame.f_code.co_filename
-            line = traceback.FrameSummary(file, number, frame.f_code.co_name).line
-            shown = file.removeprefix(os.path.join(os.getcwd(), ""))
-            return f"{text}\n  at {shown}:{number}, in {frame.f_code.co_name}: {line}".rstrip(": ")
+    frames = [
+        traceback.FrameSummary(frame.f_code.co_filename, number, frame.f_code.co_name)
+        for frame, number in traceback.walk_tb(error.__traceback__)
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in _NOT_THE_USERS
+    ]
+    # A model from an installed library has no other lines to show.
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    for last in ([frame for frame in frames if not frame.filename.startswith(installed)] or frames)[-1:]:
+        file = last.filename.removeprefix(os.path.join(os.getcwd(), ""))
+        text += f"\n  at {file}:{last.lineno}, in {last.name}{f': {last.line}' if last.line else ''}"
     return text
 
 

@@ -100,7 +100,7 @@ def branch_feeds(reference: Reference, trial: Trial, feed: Feed) -> Iterator[Fee
         name: shape if name in known else _resized(value, shape, 4)
         for value, (name, shape) in zip(reference.model.inputs, feed.shapes.items())
     }
-    sizes = [longer, feed.shapes] if longer != feed.shapes and is_small(longer) else [feed.shapes]
+    sizes = [longer, feed.shapes] if longer != feed.shapes and is_small(reference, longer) else [feed.shapes]
     if len(given) < len(feed.onnx):
         for seed, shapes in product(range(_BRANCH_SEEDS), sizes):
             yield _made(reference, trial, shapes, recipe, 1000 + seed)
@@ -113,7 +113,7 @@ def _candidates(reference: Reference, live: LiveModel, trial: Trial) -> Iterator
     seen: list[dict[str, Shape]] = []
     for fixed, sizes in ([(stated, Sizes())] if stated else []) + choices:
         shapes = shapes_for(reference, fixed, sizes)
-        if shapes in seen or (seen and not is_small(shapes)):
+        if shapes in seen or (seen and not is_small(reference, shapes)):
             continue
         # Other ranges rarely help, so only the likeliest sizes get one.
         ranges = _RANGES[: 2 if not seen and _depends_on_range(reference, trial) else 1]

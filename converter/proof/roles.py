@@ -62,6 +62,11 @@ def _role(value: Value) -> Role:
                 rows += [length] if isinstance(length, int) else []
             elif op.type == "Equal" and isinstance(number := op.other(read).scalar(), int):
                 compared.append(number)
+            elif op.type == "OneHot" and op.input(0) is read:
+                rows.append(int(op.input(1).numbers()[0]))
+            # A one-hot vector, spelled out.
+            elif op.type == "Equal" and (row := op.other(read).origin(_VALUE_KEEPING_OPS).numbers()):
+                rows += [len(row)] if len(row) > 1 and row == tuple(range(len(row))) else []
     is_positive = any(op.type in ("Log", "Sqrt") for op, _ in _readers(value, _SIGN_KEEPING_OPS))
     axis, widths = _channels(value)
     shortest = min(rows, default=None)

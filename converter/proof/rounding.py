@@ -5,14 +5,15 @@ The noise is `GAIN` times as large as rounding's, so that near ties show and flo
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from math import prod
 
 import numpy as np
 
 from converter.errors import ModelError
-from converter.graph import Op, Value
-from converter.graph.op_types import CONVOLUTIONS
+from converter.graph import MALFORMED, Op, Value
+from converter.graph.op_types import CONVOLUTIONS, REDUCTIONS
 from converter.graph.writing import Writer
 from converter.proof.outputs import errors_of
 from converter.proof.precision import FLOAT32, Precision
@@ -30,6 +31,7 @@ _NORMS = {
     ),
     "LRN",
 }
+_LAST_AXIS_NORMS = {"LayerNormalization", "RMSNormalization", "LpNormalization"}
 _SUMS = {
     "ReduceMean",
     "ReduceSum",
@@ -39,7 +41,8 @@ _SUMS = {
     "GlobalAveragePool",
     "CumSum",
 }
-_STEEP = {"Sin", "Cos", "Tan", "Exp", "Log", "Resize", "GridSample"}
+_STEEP = {"Sin", "Cos", "Tan", "Exp", "Log"}
+_SAMPLERS = {"Resize", "GridSample"}
 # Kernels approximate these, with an error that does not shrink with the result.
 _APPROXIMATED = {"Sigmoid", "Tanh", "Erf"}
 _ELEMENTWISE = {
@@ -48,7 +51,7 @@ _ELEMENTWISE = {
 }
 _NOT_FLOAT = {
     *("Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression", "IsNaN", "IsInf", "Multinomial"),
-    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual"),
+    *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "CastLike"),
 }
 _FLOAT_CODES = (1, 10, 11, 16)
 # The error of a float32 sum, in rounding units of one term: this many, and more as the sum gets longer.
@@ -102,44 +105,77 @@ class _Injector:
         self._seeds = 0
 
     def __call__(self, op: Op) -> list[Op]:
-        kind, unit = op.type, self._precision.arithmetic
-        varying = [value for value in op.operands() if value and not value.constant]
-        is_table = (
-            kind == "Gather" and bool(op.input(0).constant) and op.input(0).weight.tensor.dtype.is_float
-        )
-        is_sum = kind in _PRODUCTS or kind in _NORMS or kind in _SUMS
-        data = [value for value in varying if value in self._floats]
-        is_rounded = is_table or any(value in self._rounded for value in varying) or (is_sum and bool(data))
-        if (data or is_table) and _gives_floats(op):
-            outputs = op.outputs if op.type in ("Split", "LSTM", "GRU", "RNN", "If") else op.outputs[:1]
+        kind, varying = op.type, [value for value in op.inputs if value and not value.constant]
+        weights = [value for value in op.inputs if value.constant and value.weight.tensor.dtype.is_float]
+        is_table = kind == "Gather" and op.input(0) in weights
+        is_layer = kind in _NORMS or (kind in _PRODUCTS and bool(weights))
+        data = varying[:1] if is_layer else []
+        data += [value for value in varying if value in self._floats]
+        is_sum = bool(data) and (is_layer or kind in _PRODUCTS or kind in _SUMS)
+        is_rounded = is_table or is_sum or any(value in self._rounded for value in varying)
+        if op.bodies:
+            self._follow_bodies(op)
+        elif (data or is_table) and _gives_floats(op):
+            outputs = op.outputs if kind in ("Split", "LSTM", "GRU", "RNN") else op.outputs[:1]
             self._floats.update(outputs)
             self._rounded.update(outputs if is_rounded else ())
-        is_plain = kind in _ELEMENTWISE and is_rounded and len(data) == len(varying)
-        if not (is_table or (is_sum and data) or is_plain or kind in _APPROXIMATED or kind in _STEEP):
-            return [op]
-        if kind in ("Resize", "GridSample") and op.input(0) not in data:
-            return [op]
+        is_plain = kind in _ELEMENTWISE and is_rounded and all(value in data for value in varying)
+        is_curve = kind in _APPROXIMATED or kind in _STEEP or (kind in _SAMPLERS and op.input(0) in data)
+        if is_table or is_sum or is_plain or is_curve:
+            return self._with_noise(op, data if is_sum else [], is_sum or is_plain, is_table)
+        return [op]
+
+    def _follow_bodies(self, op: Op) -> None:
+        for body in op.bodies.values():
+            for output, result in zip(reversed(op.outputs), reversed(body.outputs)):
+                if result in self._rounded:
+                    self._floats.add(output)
+                    self._rounded.add(output)
+
+    def _with_noise(self, op: Op, summed: Sequence[Value], has_weights: bool, is_table: bool) -> list[Op]:
+        kind, unit = op.type, self._precision.arithmetic
         add, inputs = Writer(op), list(op.inputs)
         summing = FLOAT32 * (_SUM_UNITS + _UNITS_BY_ROOT * _terms(op) ** 0.5)
         for at, value in enumerate(inputs):
-            if value.constant and (is_sum or is_plain) and kind != "Pow":
+            if value.constant and has_weights and kind != "Pow":
                 inputs[at] = self._noisy(add, value, self._precision.of_constant(value))
-            elif is_sum and value in data:
+            elif value in summed:
                 inputs[at] = self._noisy(
                     add, value, summing if value in self._rounded else max(summing, unit)
                 )
-            elif kind in _STEEP and at == 0:
+            elif at == 0 and kind in _STEEP | _SAMPLERS:
                 inputs[at] = self._noisy(add, value, 2 * FLOAT32)
         results = [Value(value.name) for value in op.outputs]
         add.ops.append(op.like(kind, inputs, op.attributes, results))
         if is_table:
             unit = max(unit, self._precision.of_constant(op.input(0)))
-        results = [*results]
         if results[0].name:
-            results[0] = self._noisy(add, results[0], max(unit, summing if is_sum else 0))
+            results[0] = self._noisy(add, results[0], max(unit, summing if summed else 0))
         if kind in _APPROXIMATED:
             results[0] = add("Add", results[0], self._around(add, results[0], 0, 2 * FLOAT32))
+        if kind == "InstanceNormalization" or (
+            kind == "LayerNormalization" and op.attributes.get("axis", -1) < 0
+        ):
+            results[0] = add("Add", results[0], self._error_of_statistics(add, op, summing))
         return add.finish(results)
+
+    def _error_of_statistics(self, add: Writer, op: Op, unit: float) -> Value:
+        """A norm's mean and variance are sums too, whose errors move all its outputs together."""
+        data, scale = op.input(0), op.input(1)
+        axes = tuple(range(op.attributes.get("axis", -1), 0))
+        if op.type == "InstanceNormalization":
+            data, scale = add("Reshape", data, [0, 0, -1]), add("Reshape", scale, [-1, 1])
+        mean = add("ReduceMean", data, axes=axes)
+        centred = add("Sub", data, mean)
+        variance = add("ReduceMean", add("Mul", centred, centred), axes=axes)
+        deviation = add("Sqrt", add("Add", variance, float(op.attributes.get("epsilon", 1e-5))))
+        offset = add("Div", mean, deviation)
+        shift = add("Mul", offset, self._around(add, mean, 0, unit))
+        # Many kernels take the variance as the mean square less the squared mean.
+        cancelled = add("Mul", add("Mul", offset, offset), self._around(add, mean, 0, FLOAT32))
+        stretch = add("Div", add("Add", cancelled, self._around(add, mean, 0, unit)), deviation)
+        error = add("Mul", add("Add", add("Mul", centred, stretch), shift), scale)
+        return add("Reshape", error, add("Shape", op.input(0)))
 
     def _noisy(self, add: Writer, value: Value, unit: float) -> Value:
         return add("Mul", value, self._around(add, value, 1, unit)) if unit else value
@@ -155,11 +191,7 @@ class _Injector:
 def _gives_floats(op: Op) -> bool:
     if op.type == "Cast":
         return op.attributes.get("to") in _FLOAT_CODES
-    return (
-        op.type not in _NOT_FLOAT
-        and op.type not in ("If", "Loop", "Scan", "CastLike")
-        and "Sequence" not in op.type
-    )
+    return op.type not in _NOT_FLOAT and "Sequence" not in op.type
 
 
 def _terms(op: Op) -> float:
@@ -168,5 +200,11 @@ def _terms(op: Op) -> float:
     if op.type in _PRODUCTS and weight.constant and (shape := weight.weight.tensor.shape):
         is_stored_by_row = op.type in CONVOLUTIONS or op.attributes.get("transB")
         return prod(shape[1:]) if is_stored_by_row else shape[-2:][0]
-    sizes = [dim for dim in (given.shape or ())[2:] or (given.shape or ())[1:] if isinstance(dim, int)]
-    return prod(sizes[-1:] if op.type in _PRODUCTS or op.type == "LayerNormalization" else sizes)
+    dims = given.shape or ()
+    summed = dims[-1:] if op.type in _PRODUCTS or op.type in _LAST_AXIS_NORMS else dims[2:]
+    with suppress(*MALFORMED):
+        if op.type in REDUCTIONS:
+            summed = tuple(dims[axis] for axis in op.setting("axes", 1) or range(len(dims)))
+        elif op.type in ("AveragePool", "BatchNormalization"):
+            summed = op.attributes.get("kernel_shape", ())
+    return prod(dim for dim in summed if isinstance(dim, int))

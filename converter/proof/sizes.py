@@ -20,10 +20,12 @@ from converter.tensor import Shape
 
 # The first is even, so that "same" padding at stride 2 is lopsided, and large enough for five halvings.
 _SIDES = (64, 224, 128, 256, 32, 384, 512, 640)
-_LENGTHS = (8, 64, 1, 512, 128, 1024, 16000)
+_LENGTHS = (8, 64, 1, 512, 576, 128, 1024, 16000)
 _MOST_SUGGESTIONS = 6
 _LONGEST_SUGGESTION = 1 << 17
 _MOST_ELEMENTS = 1 << 22
+# Attention takes the square of a sequence's length.
+_MOST_STEPS = 2048
 _LENGTH_NAME = re.compile(r"seq|len|time|frame|token|step|sample")
 
 
@@ -52,8 +54,17 @@ def sizes_to_try(reference: Reference) -> Iterator[Sizes]:
         yield from (Sizes(first, later_length=later) for later in hinted[:3] if later != first)
 
 
-def is_small(shapes: Mapping[str, Shape]) -> bool:
-    return all(prod(shape) <= _MOST_ELEMENTS for shape in shapes.values())
+def is_small(reference: Reference, shapes: Mapping[str, Shape]) -> bool:
+    """Whether the sizes that the file leaves open are cheap enough to try on a guess."""
+    for value in reference.model.inputs:
+        shape = shapes[value.name]
+        chosen = [size for dim, size in zip(value.shape or (), shape) if not is_fixed(dim)]
+        longest = max(chosen, default=1)
+        if longest > 1 and prod(shape) > _MOST_ELEMENTS:
+            return False
+        if longest > _MOST_STEPS and prod(shape) > longest * _is_wave(value, reference):
+            return False
+    return True
 
 
 def leaves_sizes_open(reference: Reference) -> bool:
@@ -143,6 +154,8 @@ def _meaning(value: ValueInfo, role: Role, axis: int) -> str:
         return "length" if is_sequence or _LENGTH_NAME.search(name) else "batch"
     if role.channel_axis and axis == role.channel_axis % len(dims):
         return "channels"
+    if len(dims) == 3 and 1 in dims[1:]:
+        return "length"
     return "side" if role.channel_axis or len(dims) > 3 else "length"
 
 
@@ -153,7 +166,9 @@ def _cache_axis(value: ValueInfo) -> int:
 
 def _is_wave(value: ValueInfo, reference: Reference) -> bool:
     is_float = bool(value.dtype and value.dtype.is_float)
-    return is_float and reference.roles[value.name].kind == "data" and len(value.shape or ()) == 2
+    dims = value.shape or ()
+    is_one_row = len(dims) == 2 or (len(dims) == 3 and 1 in dims[1:])
+    return is_float and reference.roles[value.name].kind == "data" and is_one_row
 
 
 def _reach(reference: Reference) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from converter.proof.result import Verification
 from converter.proof.sizes import leaves_sizes_open
 from converter.tensor import Array
 
+_MOST_EQUAL_FAILURES = 12
 _OPEN_SIZES = "the ONNX model leaves sizes open; give them with --shape, in ONNX's axis order"
 
 
@@ -50,7 +51,13 @@ class Verifier:
                 mismatches.append((feed, result))
             if mismatches:
                 return self._explained(*mismatches[0])
+            if self._fails_at_any_size():
+                break
         raise self._failure()
+
+    def _fails_at_any_size(self) -> bool:
+        causes = [repr(error.__cause__) for error in self._errors if isinstance(error, RunError)]
+        return len(causes) >= _MOST_EQUAL_FAILURES and len(set(causes)) == 1
 
     def _explained(self, feed: Feed, result: Verification) -> Verification:
         """A graph may be unstable, or give NaN, only because the made-up values are far from its own."""

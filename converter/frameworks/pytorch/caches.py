@@ -9,14 +9,15 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-_ARGUMENT = "past_key_values"
-_PART = re.compile(rf"{_ARGUMENT}\.(\d+)\.(?:(decoder|encoder)\.)?(key|value)")
+_ARGUMENTS = ("past_key_values", "cache")
+_PART = re.compile(r"past_key_values\.(\d+)\.(?:(decoder|encoder)\.)?(key|value)")
 
 
 def packed(model: Any, signature: inspect.Signature, tensors: Mapping[str, Any]) -> Mapping[str, Any]:
     """The inputs, with `past_key_values.0.key` and its like gathered into the one argument."""
     parts = {name: found for name in tensors if (found := _PART.fullmatch(name))}
-    if not parts or _ARGUMENT not in signature.parameters:
+    argument = next((name for name in _ARGUMENTS if name in signature.parameters), None)
+    if not parts or not argument:
         return tensors
     sides: dict[str, dict[int, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
     for name, part in parts.items():
@@ -26,12 +27,14 @@ def packed(model: Any, signature: inspect.Signature, tensors: Mapping[str, Any])
         for side, layers in sides.items()
     }
     rest = {name: tensor for name, tensor in tensors.items() if name not in parts}
-    return rest | {_ARGUMENT: _cache(model, pairs)}
+    return rest | {argument: _cache(model, pairs)}
 
 
 def unpacked(result: Any) -> dict[str, Any]:
     """The tensors of a returned cache object, under the names that exporters give them."""
-    cache = result.get(_ARGUMENT) if isinstance(result, Mapping) else None
+    members = result.values() if isinstance(result, Mapping) else result if isinstance(result, tuple) else ()
+    base = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    cache = next((member for member in members if isinstance(member, base)), None)
     sides = {"": cache}
     if hasattr(cache, "cross_attention_cache"):
         both: Any = cache
