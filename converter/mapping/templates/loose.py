@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from converter.graph import Op
 from converter.layers import Layer
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, RECURRENT
@@ -144,24 +145,27 @@ def _why_unneeded(sides: Sides, name: str, entry: Entry) -> str | None:
     tensor, reader = entry.tensor, sides.network.first_reader.get(name)
     if reader is None:
         return "never read" if name in sides.network.loose else None
-    # Of the rank-0 constants, only the learned ones are here.
-    if not tensor.shape and tensor.dtype.is_float:
-        return None
-    if tensor.size == 1 and tensor.dtype.is_float:
-        is_learned = sides.trust.traces.is_parameter(name, reader) or ("." in name and name[0] != "/")
-        return None if is_learned else "a fixed number"
     if not tensor.dtype.is_float:
         return "an index or a mask"
-    ahead = {reader}
-    for _ in range(_WAY_TO_AN_ANGLE):
-        ahead = {op for op in ahead if op.type not in ("Cos", "Sin")}
-        if not ahead:
-            return "the angles of a position encoding"
-        if not all(readers := [list(op.output.readers()) for op in ahead]) or len(ahead) > _WAY_TO_AN_ANGLE:
-            break
-        ahead = {op for each in readers for op in each}
+    if _is_an_angle(reader):
+        return "the angles of a position encoding"
+    if tensor.size == 1:
+        # Of the rank-0 constants, only the learned ones are loose.
+        is_kept = sides.trust.traces.is_parameter(name, reader) or ("." in name and name[0] != "/")
+        return None if is_kept or not tensor.shape else "a fixed number"
     data = ops.values(tensor)
     return "an index or a mask" if ((data == 0) | (data == 1) | (data < MASKED_BELOW)).all() else None
+
+
+def _is_an_angle(reader: Op) -> bool:
+    """Whether all ways from here soon end in a sine or a cosine."""
+    ahead = {reader}
+    for _ in range(_WAY_TO_AN_ANGLE):
+        readers = [list(op.output.readers()) for op in ahead if op.type not in ("Cos", "Sin")]
+        ahead = {op for each in readers for op in each}
+        if not all(readers) or not 0 < len(ahead) <= _WAY_TO_AN_ANGLE:
+            break
+    return not readers
 
 
 def _squeezed(shape: Shape) -> Shape:

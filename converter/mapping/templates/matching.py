@@ -23,6 +23,10 @@ from converter.mapping.templates.sides import Sides
 from converter.reader import Model
 from converter.tensor import steps
 
+_ALL_PLACED = (
+    "every weight of the file has its place; tensors that only serve an output which the file lacks "
+    "can keep their values, with --allow-missing PATTERN"
+)
 _REMEDY = (
     "without a run, only what is certain is paired; let weightport run your model, "
     "with --like package.module:factory or --like path/to/file.py:factory"
@@ -82,7 +86,7 @@ def _pair(sides: Sides) -> Match:
         if slot.key not in account.entries and slot.name.rpartition(".")[2] in sides.layout.counters:
             account.fill(slot, steps.fill(0, slot.shape, slot.dtype), "it only counts training steps")
     if problems := [*account.problems, *unfilled(target, account.entries, sides.allowed)]:
-        raise MatchError(*problems, _REMEDY)
+        raise MatchError(*problems, *([] if account.problems else [_ALL_PLACED]), _REMEDY)
     return _match(sides.model, target, _plan(sides, account, layers), account.evidence)
 
 

@@ -16,13 +16,18 @@ def tie_groups(sources: Sequence[Source], ignoring_bias: bool = False) -> dict[S
     groups = {}
     for source in sources:
         layer = source.layer
-        is_bare = layer.kind in ("embedding", "linear") and (ignoring_bias or "bias" not in layer.tensors)
-        if is_bare and (matrix := layer.tensors["weight"].tensor).shape in tables:
-            first = firsts.setdefault((matrix.shape, _last_row(matrix)), source)
-            is_same = first is source or _are_equal(first.layer.tensors["weight"].tensor, matrix)
-            groups[source] = first if is_same else source
-        else:
-            groups[source] = firsts.setdefault((layer.kind, source.direction, recipe(layer.tensors)), source)
+        first = firsts.setdefault((layer.kind, source.direction, recipe(layer.tensors)), source)
+        if first is source and layer.kind in ("embedding", "linear"):
+            # An exporter may store a matrix again for each use. Only likely copies are read.
+            matrix, bias = (
+                layer.tensors["weight"].tensor,
+                None if ignoring_bias else layer.tensors.get("bias"),
+            )
+            if bias or matrix.shape in tables:
+                like = firsts.setdefault((matrix.shape, recipe(bias) if bias else _last_row(matrix)), source)
+                if like is not source and _are_equal(like.layer.tensors["weight"].tensor, matrix):
+                    first = like
+        groups[source] = groups.get(first, source)
     return groups
 
 
@@ -31,4 +36,4 @@ def _last_row(matrix: Tensor) -> bytes:
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:
-    return bool((ops.values(one) == ops.values(other)).all())
+    return _last_row(one) == _last_row(other) and bool((ops.values(one) == ops.values(other)).all())
