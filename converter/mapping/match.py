@@ -70,7 +70,7 @@ class Match(NamedTuple):
     def restored_lines(self) -> list[str]:
         """The tensors that the file had lost, and that were given a value which changes nothing."""
         restored = {
-            key: entry.steps[-1]
+            key: entry.steps[0]
             for key, entry in self.entries.items()
             if key not in self.kept and not entry.sources and entry.steps
         }

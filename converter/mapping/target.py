@@ -37,10 +37,14 @@ class Module(NamedTuple):
 
 
 class Target(NamedTuple):
-    """Only a live model has `modules`. `read` gives the value that a key has now."""
+    """Only a live model has `modules`. `read` gives the value that a key has now.
+
+    `file_keys` gives the key for each name in the model's usual file, where those may differ.
+    """
 
     label: str
     layout: str | None
     slots: Sequence[Slot]
     modules: Mapping[str, Module] = MappingProxyType({})
     read: Callable[[str], Tensor] | None = None
+    file_keys: Callable[[], Mapping[str, str]] | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from converter.errors import ConfigError, WeightportError
 from converter.mapping.config import Config, LayerSetting
@@ -25,7 +26,14 @@ def complete_plan(
     renames = any(not rule.drop for rule in config.rules)
     if not (config.layers or config.tensors or renames):
         return None
-    layers = tuple(_with_epsilon(setting, target) for setting in config.layers)
+    epsilons = [_epsilons(setting, target) for setting in config.layers]
+    if any(len(stated) > 1 for stated in epsilons):
+        return None
+    # A live batch norm's own epsilon counts for more than a config's.
+    layers = tuple(
+        setting._replace(batchnorm_epsilon=stated.pop()) if stated else setting
+        for setting, stated in zip(config.layers, epsilons)
+    )
     try:
         plan = make_plan(
             model, config._replace(layout=layout.name if layout else None, layers=layers), layout
@@ -34,6 +42,7 @@ def complete_plan(
         if config.tensors:
             raise
         return None
+    _use_own_keys(plan, target)
     misfits = _misfits(plan, target, allow_missing)
     if misfits and config.tensors:
         raise ConfigError(*(f"{config.where}: {misfit}" for misfit in misfits))
@@ -50,13 +59,20 @@ def complete_plan(
     return plan
 
 
-def _with_epsilon(setting: LayerSetting, target: Target) -> LayerSetting:
-    """A live batch norm's own epsilon counts for more than a config's."""
-    modules = (
-        target.modules.get(name or "") for name in (setting.batchnorm, setting.name, setting.batchnorm_before)
-    )
-    stated = (m.attributes.get("epsilon") for m in modules if m and m.kind == "batch_norm")
-    return setting._replace(batchnorm_epsilon=next(stated, setting.batchnorm_epsilon))
+def _epsilons(setting: LayerSetting, target: Target) -> set[float]:
+    names = filter(None, (setting.name, setting.batchnorm, setting.batchnorm_before))
+    norms = (module for name in names if (module := target.modules.get(name)) and module.kind == "batch_norm")
+    return {norm.attributes["epsilon"] for norm in norms if "epsilon" in norm.attributes}
+
+
+def _use_own_keys(plan: Plan, target: Target) -> None:
+    """A config names tensors as a file does, and a live model's keys may be other ones."""
+    if target.file_keys is None or plan.entries.keys() <= {slot.key for slot in target.slots}:
+        return
+    with suppress(WeightportError):
+        keys = target.file_keys()
+        if plan.entries.keys() <= keys.keys():
+            plan.entries = {keys[name]: entry for name, entry in plan.entries.items()}
 
 
 def _misfits(plan: Plan, target: Target, allowed: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from functools import cache
 from math import prod
 from typing import NamedTuple
@@ -14,11 +14,12 @@ from converter.mapping.layout import TRANSPOSED
 from converter.mapping.porting import affine, batch_norms
 from converter.mapping.templates.folded import norm_size
 from converter.mapping.templates.leftovers import Account
-from converter.mapping.templates.places import Place, Signature
+from converter.mapping.templates.places import Place
 from converter.mapping.templates.sides import Sides
 from converter.mapping.templates.sources import Form, Pair, Source
 from converter.mapping.templates.ties import tie_groups
 from converter.mapping.templates.trust import recovered_name
+from converter.mapping.templates.unique import Key, certain_places
 from converter.tensor import Entry
 
 # A group norm with one group, or with one for each channel, is a layer or an instance norm.
@@ -120,50 +121,29 @@ class _Pairer:
                 self._why_not[source] = f"it does not fit its namesake {place}"
 
     def _by_shape(self, sources: Sequence[Source], places: Sequence[Place]) -> None:
-        by_signature: dict[tuple[Signature, str | None], list[Place]] = {}
-        for place in places:
-            for signature in place.signatures:
-                by_signature.setdefault((signature, place.module and place.module.kind), []).append(place)
-        keys: dict[Source, set[tuple[Signature, str | None]]] = {}
-        # For each key, the groups of equal layers that fit it: first the trained, then the neutral.
-        rivals: dict[tuple[Signature, str | None], tuple[set[Source], set[Source]]] = {}
-        for source in sources:
-            kinds = (None, source.layer.kind, *_ALIKE.get(source.layer.kind, ()))
-            keys[source] = {
-                (form.signature, kind)
-                for form in self._sides.forms.of(source.layer, source.direction)
-                for kind in kinds
-                if (form.signature, kind) in by_signature
-                and form.variant != TRANSPOSED
-                and self._can(source, form)
-            }
-            for key in keys[source]:
-                rivals.setdefault(key, (set(), set()))[self._is_neutral(source)].add(self._ties[source])
-        sizes = Counter(self._ties[source] for source in sources)
-        for source in sources:
-            if source in self._pairs or not keys[source]:
+        found = certain_places(sources, places, self._keys, self._ties, self._is_neutral)
+        for source, supply in found.items():
+            if source in self._pairs:
                 continue
-            group, count = self._ties[source], sum(len(by_signature[key]) for key in keys[source])
-            fitting = [p for key in keys[source] for p in by_signature[key]] if count <= sizes[group] else []
-            claims = [
-                groups
-                for place in fitting
-                for signature in place.signatures
-                for both in [rivals.get((signature, place.module and place.module.kind), (set(), set()))]
-                for groups in both[: 1 + self._is_neutral(source)]
-            ]
-            if not fitting or any(len(groups) > 1 or groups - {group} for groups in claims):
+            if supply is None:
                 self._why_not.setdefault(
                     source, "it is not the only one of its shape, and no name settles it"
                 )
             elif not self._sides.trust.changed_vector(source.use):
-                free = [place for place in fitting if place.path in self._free]
-                if free and (form := self._form_for(source, free[0])):
-                    self._take(source, free[0], form, "the only one of its kind and shape")
+                place = next((place for place in supply if place.path in self._free), None)
+                if place and (form := self._form_for(source, place)):
+                    self._take(source, place, form, "the only one of its kind and shape")
+
+    def _keys(self, source: Source, wanted: Container[Key]) -> frozenset[Key]:
+        return frozenset(
+            (form.signature, kind)
+            for form in self._sides.forms.of(source.layer, source.direction)
+            for kind in _kinds(source)
+            if (form.signature, kind) in wanted and form.variant != TRANSPOSED and self._can(source, form)
+        )
 
     def _form_for(self, source: Source, place: Place) -> Form | None:
-        kind = place.module and place.module.kind
-        if kind not in (None, source.layer.kind, *_ALIKE.get(source.layer.kind, ())):
+        if place.module and place.module.kind not in _kinds(source):
             return None
         signatures = place.signatures
         forms = [
@@ -233,6 +213,11 @@ class _Pairer:
         except ValueError as error:
             return str(error)
         return "the target has no free layer of its kind and shapes"
+
+
+def _kinds(source: Source) -> tuple[str | None, ...]:
+    """Those of the live modules that may stand for it. None is a class of the user's own."""
+    return None, source.layer.kind, *_ALIKE.get(source.layer.kind, ())
 
 
 def _has_heads(form: Form, place: Place) -> bool:

@@ -12,6 +12,8 @@ from converter.tensor import Tensor, ops
 def tie_groups(sources: Sequence[Source], ignoring_bias: bool = False) -> dict[Source, Source]:
     """For each layer, the first of its group: the same tensors, or a head with an embedding's table."""
     tables = {s.layer.tensors["weight"].tensor.shape for s in sources if s.layer.kind == "embedding"}
+    # Nothing would show which way round a place wants a square one.
+    tables = {shape for shape in tables if shape[0] != shape[1]}
     firsts: dict[object, Source] = {}
     groups = {}
     for source in sources:

@@ -103,3 +103,26 @@ def test_the_stored_tensors_behind_a_configs_names(port):
     norm = {f"norm.{name}" for name in ("weight", "bias", "running_mean", "running_var")}
     assert pinned == {"x": {"a.weight", "a.bias"}, "z": {"a.weight", "a.bias"}, "y": norm, "s": {"shift"}}
     assert dropped == {"b.weight", "b.bias", "c.weight", "c.bias"}
+
+
+def test_a_config_written_for_a_live_model_fills_it(port):
+    def net():
+        model = nn.Sequential(nn.Embedding(9, 6), nn.Tanh(), nn.Linear(6, 9, bias=False))
+        model[2].weight = model[0].weight
+        return model
+
+    found = converter.match(port.export(net(), torch.tensor([[1, 4, 8]])).path, net(), proof=False)
+    assert list(found.entries) == ["0.weight", "2.weight"]
+    converter.load_into(target := net(), port.path, config=found.config, proof=False)
+    port.check(target)
+
+
+def test_each_live_batch_norm_gets_its_own_epsilon(port):
+    def net(first, second):
+        return nn.Sequential(nn.BatchNorm2d(3, first), nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4, second))
+
+    config = {"layers": {"Conv#0": {"name": "1", "batchnorm_before": "0", "batchnorm": "2", "bias": True}}}
+    port.export(net(1e-5, 1e-5), IMAGES)
+    for target in (net(0.1, 0.1), net(0.1, 0.2)):
+        converter.load_into(target, port.path, config=config, proof=False)
+        port.check(target)

@@ -195,3 +195,14 @@ def test_two_directions_in_layers_of_their_own_need_the_config(port):
         converter.load_into(model, path, proof=False)
     converter.load_into(model, path, config={"layers": {"LSTM#0.backward": "bwd"}}, proof=False)
     assert_close(model(mx.array(port.x.numpy())), port.expected.numpy())
+
+
+def test_a_config_written_for_a_live_keras_model_fills_it_and_its_file(port):
+    import keras
+
+    def build():
+        return keras.Sequential([keras.Input((6,)), keras.layers.Dense(6, "tanh")])
+
+    config = converter.match(port.export(ports.chain("a"), ports.VECTORS).path, build(), proof=False).config
+    into_keras(port, build(), live=True, config=config)
+    into_keras(port, build(), config=config)

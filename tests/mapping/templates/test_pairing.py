@@ -1,6 +1,8 @@
 """What a template pairs and what it refuses."""
 
 import random
+import time
+from contextlib import nullcontext
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import converter
+from tests.support.models import model_bytes
 from tests.support.ports import IMAGES, TOKENS, VECTORS, Net, chain, square
 
 
@@ -321,3 +324,25 @@ def test_minilm_ports_bit_for_bit(tmp_path):
     ported = converter.convert(path, like=tmp_path / "like.safetensors", dry_run=True).plan.tensors
     assert ported.keys() == truth.keys()
     assert all(np.array_equal(ported[key], x) for key, x in truth.items())
+
+
+def test_ten_times_the_layers_take_about_ten_times_as_long(tmp_path):
+    from onnx.helper import make_node
+    from safetensors.numpy import save_file
+
+    def seconds(count, prefix):
+        rng = np.random.default_rng(0)
+        weights = {f"layers.{n}.weight": rng.random((4, 4), "float32") for n in range(count)}
+        nodes = [
+            make_node("Gemm", [f"x{n}", name], [f"x{n + 1}"], transB=1) for n, name in enumerate(weights)
+        ]
+        save_file(
+            {key.replace("layers", prefix): x for key, x in weights.items()}, tmp_path / "t.safetensors"
+        )
+        model, started = model_bytes(weights, nodes), time.process_time()
+        with nullcontext() if prefix == "layers" else refused():
+            converter.match(model, tmp_path / "t.safetensors", layout="pytorch")
+        return time.process_time() - started
+
+    for prefix in ("layers", "blocks"):
+        assert seconds(4000, prefix) < 30 * seconds(400, prefix)
