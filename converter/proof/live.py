@@ -73,7 +73,7 @@ class LiveModel(ABC):
 
     def describe(self) -> Target:
         slots = [parameter.slot for parameter in self.survey.parameters.values()]
-        return Target(self.label, self.layout, slots, self.survey.modules)
+        return Target(self.label, self.layout, slots, self.survey.modules, None, lambda: self.file_keys(None))
 
     def tracer(self) -> Any:
         """The `Tracer` of the `tracing` module in this adapter's folder."""

@@ -15,7 +15,7 @@ def tie_groups(sources: Sequence[Source], ignoring_bias: bool = False) -> dict[S
     # Nothing would show which way round a place wants a square one.
     tables = {shape for shape in tables if shape[0] != shape[1]}
     firsts: dict[object, Source] = {}
-    groups = {}
+    groups: dict[Source, Source] = {}
     for source in sources:
         layer = source.layer
         first = firsts.setdefault((layer.kind, source.direction, recipe(layer.tensors)), source)
