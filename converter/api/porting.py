@@ -92,13 +92,11 @@ def port_to(live: LiveModel, model: Model, config: Config, options: Options, kee
     trial = Trial(options.inputs, options.shapes, options.outputs)
     check_trial(model, trial)
     model.check_files(checksums=True)
-    from converter import lockstep
+    if options.proof:
+        from converter.lockstep import port
 
-    if options.proof and (port := getattr(lockstep, "port", None)):
-        proved: Match = port(
-            live, model, config, LAYOUTS[live.layout], trial, options.patterns, keep, options.progress
-        )
-        return proved
+        layout = LAYOUTS[live.layout]
+        return port(live, model, config, layout, trial, options.patterns, keep, options.progress)
     from converter.mapping.templates import match_template
 
     if not live.is_built:

@@ -1,0 +1,261 @@
+"""What became of every parameter of the user's model, and of every weight of the file."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from converter.errors import MatchError
+from converter.lockstep.choices import Choice
+from converter.lockstep.filling import Filling, Piece, floats, joined, whole
+from converter.lockstep.probe import Probe
+from converter.lockstep.tape import Kind, Tape, upstream
+from converter.mapping.match import Match
+from converter.mapping.patterns import is_allowed
+from converter.mapping.target import Slot
+from converter.proof.live import LiveModel
+from converter.proof.reference import Reference
+from converter.tensor import Entry, Step, steps
+from converter.text import collapsed, counted
+
+_ARITHMETIC = {*steps.BINARY, *steps.FUNCTIONS, *steps.REDUCTIONS}
+_UNREAD = "inference never reads it"
+
+
+class Accounts:
+    def __init__(
+        self,
+        live: LiveModel,
+        reference: Reference,
+        allow_missing: Sequence[str],
+        dropped: Callable[[], frozenset[str]],
+        has_own_inputs: bool,
+    ) -> None:
+        self._live, self._model, self._graph = live, reference.model, reference.graph
+        self._allow_missing, self._dropped, self._has_own_inputs = allow_missing, dropped, has_own_inputs
+        self._exercised: set[str] = set()
+        self._read: set[str] = set()
+        self._evidence: dict[str, str] = {}
+        self._failures: list[str] = []
+
+    def empty_filling(self) -> Filling:
+        slots = {key: each.slot for key, each in self._live.survey.parameters.items()}
+        allowed = {key: slot._replace(optional=True) for key, slot in slots.items() if self._is_allowed(key)}
+        return Filling(slots | allowed, lambda key: self._live.value(key).astype(np.float32, copy=False))
+
+    def note(self, probe: Probe, tape: Tape, choices: Sequence[Choice]) -> None:
+        """A search has succeeded."""
+        guarded = (var for node in tape.nodes if node.kind is Kind.GUARD for var in node.inputs)
+        self._read.update(
+            var.key for var in upstream([*tape.outputs.values(), *guarded]) if var.key is not None
+        )
+        self._exercised |= probe.exercised
+        for choice in choices:
+            self._evidence |= dict.fromkeys(choice.outcome.pieces, choice.outcome.evidence)
+
+    def note_failure(self, problems: Sequence[str]) -> None:
+        self._failures = self._failures or [f"on inputs that reach them, {problems[0]}"]
+
+    def wants_more(self, filling: Filling) -> bool:
+        return bool(self._untried(filling) or self._partial(filling) or self._overlooked(filling))
+
+    def may_gain_from(self, probe: Probe, filling: Filling) -> bool:
+        is_new = not probe.exercised.isdisjoint(self._untried(filling))
+        return is_new or bool(self._partial(filling) or self._overlooked(filling))
+
+    def match(self, filling: Filling) -> Match:
+        """Raises MatchError if a parameter has no value, or a weight no place."""
+        if problems := list(self._problems(filling)):
+            raise MatchError(*problems)
+        entries, kept = {}, {}
+        for key, slot in filling.slots.items():
+            pieces = filling.pieces.get(key, [])
+            if not filling.is_complete(key) or pieces[0].is_kept:
+                kept[key] = self._why_kept(key, slot, bool(pieces) and not pieces[0].is_kept)
+                pieces = [
+                    *(piece for piece in pieces if not piece.is_kept),
+                    Piece(steps.from_array(self._live.value(key))),
+                ]
+            entries[key] = self._tidied(whole(joined(pieces)), slot)
+        left_out = {
+            name: self._why_left_out(name)
+            for name in self._model.weights
+            if name not in self._placed(filling)
+        }
+        return Match(
+            self._live.layout,
+            entries,
+            {key: self._evidence.get(key, "") for key in entries if key not in kept},
+            kept,
+            left_out,
+            list(self._notes(entries, kept, self._untried(filling))),
+            unread=frozenset(key for key, reason in kept.items() if reason == _UNREAD),
+            weight_count=len(self._model.weights),
+        )
+
+    @cached_property
+    def _weights(self) -> dict[str, int]:
+        """The size of each stored tensor that an operation reads as floats."""
+        constants = (value.constant for op in self._graph.ops for value in op.operands() if value.constant)
+        names = {name for entry in constants if entry.tensor.dtype.is_float for name in entry.sources}
+        names -= set(self._graph.factors())
+        tensors = self._model.tensors.items()
+        return {
+            n: t.size for n, t in tensors if n in names and (t.dtype.is_float or n in self._graph.dequantized)
+        }
+
+    def _is_allowed(self, key: str) -> bool:
+        return bool(self._allow_missing) and is_allowed(key, self._allow_missing)
+
+    def _placed(self, filling: Filling) -> set[str]:
+        if self._last_placed[0] is not filling:
+            names = {
+                name for pieces in filling.pieces.values() for piece in pieces for name in piece.entry.sources
+            }
+            self._last_placed = filling, names
+        return self._last_placed[1]
+
+    _last_placed: tuple[Filling | None, set[str]] = None, set()
+
+    def _untried(self, filling: Filling) -> list[str]:
+        """The weights that no run has read, other than copies of those that one did read."""
+        done = self._exercised | self._placed(filling) | self._dropped()
+        names = [name for name, size in self._weights.items() if size > 1 and name not in done]
+        sizes = {self._weights[name] for name in names}
+        twins = {self._content(name) for name in done if self._weights.get(name) in sizes}
+        return [name for name in names if self._content(name) not in twins and not self._is_uniform(name)]
+
+    def _content(self, name: str) -> int:
+        return hash(np.sort(self._model.tensors[name].raw(), axis=None).tobytes())
+
+    def _is_uniform(self, name: str) -> bool:
+        array = self._model.tensors[name].raw()
+        return bool((array == array.flat[0]).all())
+
+    def _partial(self, filling: Filling) -> list[str]:
+        return [
+            key for key in filling.pieces if not filling.is_complete(key) and not filling.slots[key].optional
+        ]
+
+    def _unread(self, filling: Filling) -> list[str]:
+        return [key for key, slot in filling.slots.items() if key not in self._read and not slot.optional]
+
+    def _overlooked(self, filling: Filling) -> list[str]:
+        """Weights without a place that would fit a parameter which the model did not read."""
+        sizes = {int(np.prod(filling.slots[key].shape)) for key in self._unread(filling)} - {1}
+        done = self._placed(filling) | self._dropped()
+        return [
+            n
+            for n, size in self._weights.items()
+            if size in sizes and n not in done and not self._is_uniform(n)
+        ]
+
+    def _problems(self, filling: Filling) -> Iterator[str]:
+        unread, untried = self._unread(filling), self._untried(filling)
+        lacking = [
+            k
+            for k, s in filling.slots.items()
+            if k in self._read and k not in filling.pieces and not s.optional
+        ]
+        if lacking:
+            yield _listing(
+                "the file has no output that these parameters feed, and so no values for them", lacking
+            )
+            yield f"to keep the values that they have, pass {_flags(lacking, filling.slots)}"
+        if partial := self._partial(filling):
+            yield _listing(
+                "the file holds only a part of these parameters, as after an export with fixed sizes", partial
+            )
+            flags = _flags(partial, filling.slots)
+            yield f"export again with open sizes; or, to keep the rest as it is, pass {flags}"
+        if untried and (unread or not self._has_own_inputs):
+            yield _listing(
+                "no trial input made the ONNX model and yours use these weights of the file", untried
+            )
+            yield from self._failures
+            yield "give inputs that do with --inputs, or leave the weights out with a config's `drop` rule"
+        elif overlooked := self._overlooked(filling):
+            yield _listing("these weights of the file have no place in your model", overlooked)
+            yield f"if the parameters below are not meant for them, pass {_flags(unread, filling.slots)}"
+        else:
+            return
+        if unread:
+            yield _listing("your model did not use these parameters", unread)
+
+    def _why_kept(self, key: str, slot: Slot, is_partial: bool) -> str:
+        if is_partial:
+            return "the file holds only a part of it"
+        if not slot.dtype.is_float:
+            return "it holds whole numbers that your model sets"
+        if key not in self._read:
+            return _UNREAD
+        return "allowed to be missing" if self._is_allowed(key) else "a buffer that your model sets"
+
+    def _why_left_out(self, name: str) -> str:
+        if name in self._dropped():
+            return "dropped by the config"
+        if name in self._exercised:
+            return "a constant that your model has in its code"
+        return "on a branch that was not taken" if name in self._weights else "no weight of any operation"
+
+    def _tidied(self, entry: Entry, slot: Slot) -> Entry:
+        if not entry.sources and entry.tensor.size:
+            array = floats(entry) if entry.tensor.dtype.is_float else entry.tensor.numpy()
+            if (array == array.flat[0]).all() and slot.dtype.name != "bool":
+                return steps.fill(array.flat[0].item(), slot.shape, slot.dtype)
+            return steps.cast(steps.values(entry.tensor), slot.dtype)
+        history: list[Step] = []
+        start = list(self._model.tensors[entry.sources[0]].shape) if entry.sources else None
+        for step in entry.history:
+            if step.op == "reshape" and history and history[-1].op == "reshape":
+                history.pop()
+            if history or step.op != "reshape" or step.argument != start:
+                history.append(step)
+        return steps.cast(entry._replace(history=tuple(history)), slot.dtype)
+
+    def _notes(
+        self, entries: Mapping[str, Entry], kept: Mapping[str, str], untried: Sequence[str]
+    ) -> Iterator[str]:
+        survey = self._live.survey
+        restored = {key for key, entry in entries.items() if not entry.sources and key not in kept}
+        norms = [
+            path
+            for path, module in survey.modules.items()
+            if module.kind == "batch_norm"
+            and any(p.slot.key in restored for p in survey.directly_under(path))
+        ]
+        if norms:
+            yield (
+                f"Restored {counted(len(norms), 'folded batch norm')}: exact for inference, but their "
+                "trained statistics are gone, so keep them in inference mode when you fine-tune"
+            )
+        derived = [
+            k for k, e in entries.items() if e.sources and any(step.op in _ARITHMETIC for step in e.history)
+        ]
+        for title, names in (
+            ("Worked out from what the file holds in their place", derived),
+            ("Not proved, since your inputs do not reach these weights of the file", untried),
+        ):
+            if names:
+                yield f"{title}, {counted(len(names), 'tensor')}:"
+                yield from (f"  {row}" for row in collapsed(names))
+
+
+def _listing(heading: str, names: Sequence[str]) -> str:
+    return "\n".join([f"{heading}:", *(f"  {row}" for row in collapsed(names))])
+
+
+def _flags(keys: Sequence[str], slots: Mapping[str, Slot]) -> str:
+    """The widest modules that hold nothing else."""
+    chosen = set(keys)
+    shared = {
+        key[:at] for key in slots if key not in chosen for at, letter in enumerate(key) if letter == "."
+    }
+    patterns = []
+    for key in keys:
+        paths = [key[:at] for at, letter in enumerate(key) if letter == "."]
+        patterns.append(next((f"{path}.*" for path in paths if path not in shared), key))
+    return " ".join(f"--allow-missing {shlex.quote(pattern)}" for pattern in dict.fromkeys(patterns))

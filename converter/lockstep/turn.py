@@ -1,0 +1,134 @@
+"""The search's visit to one site of the user's model, and what the ways of filling it have in common."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Iterable
+from enum import Flag, auto
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from converter.lockstep.filling import Filling, Pieces
+from converter.lockstep.inversion import Needed, Solver
+from converter.lockstep.replay import Replay
+from converter.lockstep.sites import Site
+from converter.lockstep.spots import Locator, Map, Spot, merged
+from converter.lockstep.tape import Var
+from converter.tensor import Entry
+
+
+class Freedom(Flag):
+    """What is tried only once the plain ways have failed."""
+
+    NONE = 0
+    KERNELS = auto()  # Another order of a product's features, or another scale.
+    VECTORS = auto()  # Other weights and other orders at the remaining sites, and unconfirmed products.
+    ALL = KERNELS | VECTORS
+
+
+class Claim(NamedTuple):
+    """An ONNX site that is spoken for: all of it, or some of its rows."""
+
+    site: Site
+    rows: frozenset[int] | None = None
+
+    def overlaps(self, other: Claim) -> bool:
+        return self.rows is None or other.rows is None or not self.rows.isdisjoint(other.rows)
+
+
+class Outcome(NamedTuple):
+    """`results` are the node's outputs, if they were computed. A confirmed outcome gave the ONNX node's."""
+
+    pieces: Pieces
+    evidence: str
+    claims: tuple[Claim, ...] = ()
+    spot: Spot | None = None
+    results: list[Any] | None = None
+    is_confirmed: bool = False
+    is_blind: bool = False
+    rotation: Hashable = None
+
+
+class Option(NamedTuple):
+    """`key` means the same way of filling at every site of a repeated block."""
+
+    key: Hashable
+    attempt: Callable[[], Outcome | None]
+
+
+class Stage:
+    """The two runs, and the state of the search over them."""
+
+    def __init__(self, onnx: Map, replay: Replay, filling: Filling, tolerance: float) -> None:
+        self.onnx = onnx
+        self.probe = onnx.probe
+        self.replay = replay
+        self.filling = filling
+        self.solver = Solver(replay, filling)
+        self.locator = Locator(onnx, replay, tolerance)
+        self.claims: dict[Site, list[tuple[Claim, Turn]]] = {}
+
+
+class Turn:
+    """`rivals` are the claims among which it chooses. `blockers` are earlier turns that took one away."""
+
+    def __init__(self, stage: Stage, site: Site, number: int, freedom: Freedom) -> None:
+        self.stage = stage
+        self.site = site
+        self.number = number
+        self.freedom = freedom
+        self.free = stage.filling.free(site.weight)
+        self.key = max(self.free, key=lambda var: var.size).key or "" if self.free else ""
+        self.rivals: set[Claim] = set()
+        self.blockers: set[Turn] = set()
+        self.follows_a_guess = False
+        self.outcome: Outcome | None = None
+        self.remarks: list[str] = []
+
+    @cached_property
+    def spot(self) -> Spot:
+        return merged([self.stage.locator.spot(var) for var in self.site.data])
+
+    @cached_property
+    def direct(self) -> list[Site]:
+        return self.stage.onnx.direct(self.spot.values) if self.spot.is_exact else []
+
+    @cached_property
+    def nearby(self) -> list[Site]:
+        """With the direct ones first. The ONNX model may hold as a constant what this one computes."""
+        onnx = self.stage.onnx
+        return list(dict.fromkeys([*self.direct, *(onnx.nearby(self.spot.values) or onnx.rootless)]))
+
+    def is_available(self, claim: Claim) -> bool:
+        takers = {turn for other, turn in self.stage.claims.get(claim.site, ()) if claim.overlaps(other)}
+        self.blockers |= takers
+        return not takers
+
+    def by_name(self, sites: Iterable[Site]) -> list[Site]:
+        """Names decide nothing, but where they were kept, they save backtracking."""
+        listed = list(sites)
+        if len(listed) < 2:
+            return listed
+        module = _dotted(self.key.rpartition(".")[0] or self.key)
+
+        def is_unlike(site: Site) -> bool:
+            names = [site.node.origin.name] if site.node.origin else []
+            names += (name for entry in self.stage.probe.stored(site.weight) for name in entry.sources)
+            return not any(module in _dotted(name) for name in names)
+
+        return sorted(listed, key=is_unlike)
+
+    def solved(self, weight: Var, entry: Entry, sources: Iterable[Var]) -> Pieces | None:
+        """`sources` are the ONNX model's weights that the entry is made from."""
+        probe, sources = self.stage.probe, list(sources)
+        factors = probe.factors.get(sources[0], ()) if sources else ()
+        stored = [] if weight.key else [stored for var in sources for stored in probe.stored(var)]
+        return self.stage.solver.solve(weight, Needed(entry, stored, factors))
+
+
+def node_name(site: Site) -> str:
+    return repr(site.node.origin.name) if site.node.origin else "an output"
+
+
+def _dotted(name: str) -> str:
+    return f".{re.sub(r'[./_]+', '.', name)}."
