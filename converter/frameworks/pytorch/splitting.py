@@ -85,6 +85,7 @@ SPLITS: dict[str, Callable[..., Any]] = {
     "addmv": _product(torch.mv),
     "baddbmm": _product(torch.bmm),
     "native_batch_norm": _batch_norm,
+    "_native_batch_norm_legit_no_training": lambda *args: _batch_norm(*args[:5], False, *args[5:]),
     "cudnn_batch_norm": _cudnn_batch_norm,
     "miopen_batch_norm": _batch_norm,
     "native_layer_norm": _layer_norm,

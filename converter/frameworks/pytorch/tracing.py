@@ -33,6 +33,7 @@ _KINDS = kinds_by_name(
         Kind.MOVE: "slice select split split_with_sizes unsafe_split unbind cat stack flip roll repeat",
     }
 )
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 # These take only a shape and a type from their argument.
 _SHAPE_READERS = {f"{name}_like" for name in ("zeros", "ones", "empty", "full", "rand", "randn")} | {
     f"new_{name}" for name in ("zeros", "ones", "empty", "full", "empty_strided")
@@ -106,7 +107,7 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
         name, written, is_composite = _describe(function)
         if is_composite:
             with self:
-                return function.decompose(*args, **kwargs)
+                return function._op_dk(_COMPOSITE, *args, **kwargs)
         if name in SPLITS and not written:
             with self:
                 if (result := SPLITS[name](*args, **kwargs)) is not None:
@@ -165,7 +166,7 @@ def _describe(function: Any) -> tuple[str, list[tuple[int, str]], bool]:
     arguments = enumerate(function._schema.arguments)
     written = [(at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write]
     name: str = function.overloadpacket.__name__
-    is_composite = function.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd)
+    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(function.name(), _COMPOSITE)
     return name.removesuffix("_") if written else name, written, is_composite
 
 
