@@ -23,8 +23,8 @@ RTOL = 4e-5
 _LARGEST_SHARE_OF_ATOL = 1e-5
 # How many standard deviations an element may be off. Float32's are less well known than a half type's.
 _DEVIATIONS, _HALF_DEVIATIONS = 12, 7
-# After each count of noisy runs, how far past its allowance an error may be for more runs to be worth it.
-_STAGES = ((3, 30), (8, 3), (32, 0))
+# Counts of noisy runs. After each, the worst error settles it if it is below or above these many allowances.
+_STAGES = ((3, 0.3, 30), (8, 1, 3), (32, 1, 1))
 # If rounding excuses this share of a typical element, passing would prove nothing.
 _VACUOUS, _HALF_VACUOUS = 0.1, 0.7
 _SAMPLE = 1 << 16
@@ -76,12 +76,11 @@ class Comparison:
         return np.asarray(np.maximum(self._usual, deviations * np.maximum(spread, _typical(spread))))
 
     def excess(self, allowed: Array) -> float:
-        """How many times its allowance the worst error is, if that is more than once."""
-        past = self.errors > allowed
+        """How many times its allowance the worst error is, of those that need a measured one."""
         if self.is_exact:
-            return 2.0 * bool(past.any())
+            return 2.0 * bool((self.errors > allowed).any())
         with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            return float(np.max(self.errors / allowed, initial=0, where=past))
+            return float(np.max(self.errors / allowed, initial=0, where=self.errors > self._usual))
 
     def is_vacuous(self, spread: Array, deviations: float, share: float) -> bool:
         if self.is_exact:
@@ -117,19 +116,18 @@ def judge(
         return list(checks.values()), False
     precision, spread = measure({name: each.wanted for name, each in doubtful.items()})
     deviations, share = (_HALF_DEVIATIONS, _HALF_VACUOUS) if precision.is_half else (_DEVIATIONS, _VACUOUS)
-    for runs, hopeless in _STAGES:
+    for runs, safe, hopeless in _STAGES:
         spread.extend_to(runs)
         allowed = {name: each.widened(spread.of(name), deviations) for name, each in doubtful.items()}
         excess = {name: each.excess(allowed[name]) for name, each in doubtful.items()}
-        # The first stage knows too little to pass anything.
-        if max(excess.values()) > hopeless or (runs > _STAGES[0][0] and not any(excess.values())):
+        if not safe < max(excess.values()) <= hopeless:
             break
     is_wrong = False
     for name, each in doubtful.items():
         if name not in spread.reshaped and not each.is_vacuous(spread.of(name), deviations, share):
             each.allow(allowed[name])
             checks[name] = each.check()
-            is_wrong |= excess[name] > 0
+            is_wrong |= excess[name] > 1
     return list(checks.values()), not is_wrong and not all(check.passed for check in checks.values())
 
 

@@ -54,8 +54,10 @@ _NOT_FLOAT = {
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "CastLike"),
 }
 _FLOAT_CODES = (1, 10, 11, 16)
-# The error of a float32 sum, in rounding units of one term: this many, and more as the sum gets longer.
-_SUM_UNITS, _UNITS_BY_ROOT = 4, 0.25
+# The error of a float32 sum, in rounding units: this many, and more as the sum gets longer.
+_SUM_UNITS = 4
+# Past about this many terms, a running total rounds each new one the same way.
+_LONG_SUM = 10_000
 
 
 class Spread:
@@ -135,13 +137,16 @@ class _Injector:
     def _with_noise(self, op: Op, summed: Sequence[Value], has_weights: bool, is_table: bool) -> list[Op]:
         kind, unit = op.type, self._precision.arithmetic
         add, inputs = Writer(op), list(op.inputs)
-        summing = FLOAT32 * (_SUM_UNITS + _UNITS_BY_ROOT * _terms(op) ** 0.5)
+        summing = _summing_unit(op)
+        # In a product the terms cancel, so its error goes by their sizes and not by the result's.
+        before = summing if kind in _PRODUCTS else _SUM_UNITS * FLOAT32
+        after = summing if summed and kind not in _NORMS else _SUM_UNITS * FLOAT32 * bool(summed)
         for at, value in enumerate(inputs):
             if value.constant and has_weights and kind != "Pow":
                 inputs[at] = self._noisy(add, value, self._precision.of_constant(value))
             elif value in summed:
                 inputs[at] = self._noisy(
-                    add, value, summing if value in self._rounded else max(summing, unit)
+                    add, value, before if value in self._rounded else max(before, unit)
                 )
             elif at == 0 and kind in _STEEP | _SAMPLERS:
                 inputs[at] = self._noisy(add, value, 2 * FLOAT32)
@@ -150,7 +155,7 @@ class _Injector:
         if is_table:
             unit = max(unit, self._precision.of_constant(op.input(0)))
         if results[0].name:
-            results[0] = self._noisy(add, results[0], max(unit, summing if summed else 0))
+            results[0] = self._noisy(add, results[0], max(unit, after))
         if kind in _APPROXIMATED:
             results[0] = add("Add", results[0], self._around(add, results[0], 0, 2 * FLOAT32))
         if kind == "InstanceNormalization" or (
@@ -192,6 +197,13 @@ def _gives_floats(op: Op) -> bool:
     if op.type == "Cast":
         return op.attributes.get("to") in _FLOAT_CODES
     return op.type not in _NOT_FLOAT and "Sequence" not in op.type
+
+
+def _summing_unit(op: Op) -> float:
+    terms = _terms(op)
+    if op.type in _PRODUCTS:
+        return float(FLOAT32 * (_SUM_UNITS + terms**0.5 / 4))
+    return float(FLOAT32 * (_SUM_UNITS + terms**0.5 / 8 + min((terms / _LONG_SUM) ** 2, terms / 100)))
 
 
 def _terms(op: Op) -> float:
