@@ -86,11 +86,12 @@ class Like:
 
 def port_to(live: LiveModel, model: Model, config: Config, options: Options, keep: bool) -> Match:
     """By the model's own keys, and in its own types. With `keep`, the model is left filled."""
-    from converter.proof.given import Trial, check_trial
+    from converter.proof.given import Trial, check_trial, given_arrays
 
     config = config._replace(layout=live.layout, dtype=None)
     trial = Trial(options.inputs, options.shapes, options.outputs)
     check_trial(model, trial)
+    trial = trial._replace(inputs=given_arrays(model, trial))
     model.check_files(checksums=True)
     if options.proof:
         from converter.lockstep import port

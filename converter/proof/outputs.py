@@ -6,7 +6,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from itertools import combinations, islice, product
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from converter.tensor import Array, Shape
 # A mask's "minus infinity" is often a huge finite number, which must not set the scale.
 _LARGEST_SIGNAL = 1e8
 _MOST_PAIRINGS = 6
+_NOWHERE = "."
 _CACHE = re.compile(r"present([._]|\d|$)")
 
 
@@ -51,11 +52,11 @@ def output_pairings(
 def likeliest_pairing(
     expected: Mapping[str, Shape], actual: Mapping[str, Shape], trial: Trial, may_move: bool
 ) -> dict[str, str]:
-    """By name, and the rest in order. What nothing fits gets a place that is left, or else its own name."""
+    """By name, and the rest in order. What nothing fits gets a place that is left, or else one that is none."""
     chosen = trial.chosen_outputs
     names = [name for name in expected if not chosen or name in chosen or name.rpartition(".")[0] in chosen]
-    pairing = {name: name for name in names if name in actual}
-    free = dict.fromkeys(place for place in actual if place not in expected)
+    pairing = {name: name for name in names if _is_named(name, actual)}
+    free = dict.fromkeys(place for place in actual if not _is_named(place, expected))
     for name in names:
         fitting = (place for place in free if _orders(actual[place], expected[name], may_move))
         if name not in pairing and (place := next(fitting, None)) is not None:
@@ -63,7 +64,7 @@ def likeliest_pairing(
             del free[place]
     needed = [name for name in names if name in pairing or chosen or not _CACHE.match(name)] or names
     left = iter(free)
-    return {name: pairing[name] if name in pairing else next(left, name) for name in needed}
+    return {name: pairing[name] if name in pairing else next(left, _NOWHERE) for name in needed}
 
 
 def advice_on_outputs(paired: Sequence[str]) -> str:
@@ -74,18 +75,27 @@ def advice_on_outputs(paired: Sequence[str]) -> str:
 def _alternatives(
     first: dict[str, str], expected: Mapping[str, Shape], actual: Mapping[str, Shape], may_move: bool
 ) -> Iterator[dict[str, str]]:
-    """One output at a time takes another place that fits, and whichever had that place gets its own."""
+    """Other choices among the places that fit. Outputs of one shape keep their order."""
     yield first
-    owners, seen = {place: name for name, place in first.items()}, [first]
-    for name, own in first.items():
-        for place, shape in actual.items() if name not in actual and not _CACHE.match(name) else ():
-            if place not in expected and _orders(shape, expected[name], may_move):
-                other = first | ({owners[place]: own} if place in owners else {}) | {name: place}
-                if other not in seen and all(
-                    _orders(actual[p], expected[n], may_move) for n, p in other.items()
-                ):
-                    seen.append(other)
-                    yield other
+    groups: dict[Shape, list[str]] = {}
+    for name in first:
+        if not _is_named(name, actual) and not _CACHE.match(name):
+            groups.setdefault(expected[name], []).append(name)
+    free = [place for place in actual if not _is_named(place, expected)]
+    choices = []
+    for shape, names in groups.items():
+        fitting = [place for place in free if _orders(actual[place], shape, may_move)]
+        chosen = islice(combinations(fitting, len(names)), _MOST_PAIRINGS)
+        choices.append([dict(zip(names, places)) for places in chosen])
+    for parts in islice(product(*choices), _MOST_PAIRINGS**2):
+        other = first | {name: place for part in parts for name, place in part.items()}
+        if other != first and len(set(other.values())) == len(other):
+            yield other
+
+
+def _is_named(name: str, others: Mapping[str, Shape]) -> bool:
+    """A number is a position in a tuple on one side, and an exporter's count on the other."""
+    return name in others and not name.isdecimal()
 
 
 def aligned(array: Array, shape: Shape, may_move: bool) -> list[Array]:

@@ -145,9 +145,7 @@ class _Injector:
             if value.constant and has_weights and kind != "Pow":
                 inputs[at] = self._noisy(add, value, self._precision.of_constant(value))
             elif value in summed:
-                inputs[at] = self._noisy(
-                    add, value, before if value in self._rounded else max(before, unit)
-                )
+                inputs[at] = self._noisy(add, value, before if value in self._rounded else max(before, unit))
             elif at == 0 and kind in _STEEP | _SAMPLERS:
                 inputs[at] = self._noisy(add, value, 2 * FLOAT32)
         results = [Value(value.name) for value in op.outputs]

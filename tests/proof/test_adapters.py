@@ -175,3 +175,13 @@ def test_keras_on_its_other_backends(backend, tmp_path):
     code = f"from tests.proof.test_adapters import exercise_keras; exercise_keras({str(path)!r})"
     environment = os.environ | {"KERAS_BACKEND": backend, "PYTHONPATH": os.pathsep.join(sys.path)}
     subprocess.run([sys.executable, "-c", code], env=environment, check=True)
+
+
+def test_a_gpu_is_asked_for_full_precision_only_during_a_run(monkeypatch):
+    from converter.frameworks.pytorch.precision import full_precision
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "is_initialized", lambda: True)
+        with full_precision():
+            assert not torch.backends.cudnn.allow_tf32
+    assert torch.backends.cudnn.allow_tf32

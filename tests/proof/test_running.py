@@ -92,6 +92,13 @@ def test_outputs_can_be_chosen(tmp_path):
         verify(path, both, outputs=["cosy"])
 
 
+def test_outputs_of_one_shape_keep_their_order_whatever_their_numbers(tmp_path):
+    both = Function(lambda x: (x.sin(), x.cos()))
+    path = exported(tmp_path / "m.onnx", both, torch.ones(1, 5), input_names=["x"], output_names=["1", "0"])
+    assert verify(path, Function(lambda x: (x, x.sin(), x.cos())))
+    assert not verify(path, Function(lambda x: (x.cos(), x.sin())))
+
+
 def test_a_file_that_onnxruntime_refuses_runs_as_its_float_graph():
     source = from_text(
         "g (float[2, 5] x) => (float[2, 5] y) { y = Add<broadcast=1>(x, w) }", 6, w=np.ones(5, "f4")

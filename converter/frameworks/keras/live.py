@@ -92,7 +92,14 @@ class KerasModel(LiveModel):
         if keras.backend.backend() == "torch":
             import torch
 
+            from converter.frameworks.pytorch.precision import full_precision
+
             stack.enter_context(torch.no_grad())
+            stack.enter_context(full_precision())
+        elif keras.backend.backend() == "jax":
+            import jax
+
+            stack.enter_context(jax.default_matmul_precision("highest"))
 
     def _draws(self) -> Iterable[tuple[Any, str, Callable[..., Any]]]:
         def normal(

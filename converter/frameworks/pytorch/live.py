@@ -15,6 +15,7 @@ from converter.errors import ConfigError, ConversionError
 from converter.frameworks.convs import geometry, named_padding
 from converter.frameworks.pytorch import caches
 from converter.frameworks.pytorch.draws import DRAWS
+from converter.frameworks.pytorch.precision import full_precision
 from converter.layers.layer import CONVS
 from converter.mapping.target import Module
 from converter.proof.calling import Watcher, bind, joined
@@ -118,6 +119,7 @@ class PyTorchModel(LiveModel):
     def _enter_inference(self, stack: ExitStack) -> None:
         stack.enter_context(torch.no_grad())
         stack.enter_context(torch.random.fork_rng(devices=[]))
+        stack.enter_context(full_precision())
         for buffer in self.model.buffers():
             # A forward pass may update a buffer even in inference mode.
             stack.callback(setattr, buffer, "data", buffer.data)
