@@ -8,7 +8,7 @@ way gets a twin that moves the floats.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from math import isclose
+from math import inf, isclose
 from typing import Any
 
 from converter.graph.editing import Editor
@@ -165,7 +165,8 @@ def _key(op: Op) -> Any:
     """Equal for operations that give codes the same meaning."""
     scale, zero = op.input(1), op.input(2)
     if scale.scalar() is not None and (not zero or zero.scalar() is not None):
-        return _line(op)
+        # As text, so that a scale that is not a number equals itself.
+        return repr(_line(op))
     factors = [
         v.constant.sources if v.constant and v.constant.sources and not v.constant.history else v
         for v in (scale, zero)
@@ -181,7 +182,9 @@ def _ceiling_above_zero(op: Op) -> float | None:
     dtype = op.input(2).weight.tensor.dtype if op.input(2) else stated
     scale, zero = _line(op)
     lowest = -(1 << dtype.bits - 1) if dtype.is_signed else 0
-    return scale * ((1 << dtype.bits) - 1) if dtype.is_integer and zero == lowest and scale > 0 else None
+    return (
+        scale * ((1 << dtype.bits) - 1) if dtype.is_integer and zero == lowest and 0 < scale < inf else None
+    )
 
 
 def _makes_no_negatives(op: Op) -> bool:

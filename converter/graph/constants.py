@@ -47,6 +47,11 @@ def fold(op: Op, graph: FloatGraph) -> bool:
     # A lookup of several rows is an embedding.
     if cost > _MOST_COST or (op.type == "Gather" and op.input(1).shape != ()):
         return False
+    if op.type == "BatchNormalization":
+        # With stored statistics it has always counted as a layer. Its input is read four times.
+        if not op.input(3).is_late:
+            return False
+        cost += 3 * (main.cost + 1)
     try:
         entries = _results(op)
     except MALFORMED as error:
@@ -223,6 +228,26 @@ def _reduce(op: Op, entry: Entry) -> Entry:
     )
 
 
+def _standardise(op: Op, entry: Entry) -> list[Entry]:
+    """A batch norm in training mode, which is how PyTorch code standardises a weight."""
+    if not op.attributes.get("training_mode"):
+        raise ValueError("it is a layer")
+    shape, momentum = entry.tensor.shape, op.attributes.get("momentum", 0.9)
+    axes, count = [0, *range(2, len(shape))], entry.tensor.size // shape[1]
+    scale, bias = (steps.reshape(value.weight, [-1, *[1] * len(shape[2:])]) for value in op.inputs[1:3])
+    mean = steps.divide(steps.total(entry, axes), count)
+    centred = steps.subtract(entry, mean)
+    variance = steps.divide(steps.total(steps.power(centred, 2), axes), count)
+    deviation = steps.function(steps.add(variance, op.attributes.get("epsilon", 1e-5)), "sqrt")
+    running = [
+        steps.add(steps.scale(old.weight, momentum), steps.scale(steps.reshape(new, [-1]), 1 - momentum))
+        for old, new in zip(op.inputs[3:], (mean, variance))
+    ]
+    return [steps.add(steps.scale(steps.divide(centred, deviation), scale), bias), *running][
+        : len(op.outputs)
+    ]
+
+
 def _function(name: str) -> Callable[[Op, Entry], Entry]:
     return lambda op, entry: steps.function(entry, name)
 
@@ -253,6 +278,7 @@ _RULES: dict[str, Callable[[Op, Entry], Entry | list[Entry]]] = {
     "Neg": lambda op, entry: steps.scale(entry, -1),
     "Relu": lambda op, entry: steps.maximum(entry, 0),
     "Clip": _clip,
+    "BatchNormalization": _standardise,
     "Sigmoid": _sigmoid,
     **{name: _function(name.lower()) for name in ("Abs", "Exp", "Log", "Reciprocal", "Sign", "Sqrt", "Tanh")},
     **dict.fromkeys(_REDUCTIONS, _reduce),

@@ -119,6 +119,8 @@ def _recognise(graph: FloatGraph) -> Iterator[Found]:
         # An empty or integer tensor is nothing that a framework's layer could load.
         tensors = [entry.tensor for use in found for entry in use.layer.tensors.values()]
         is_sound = all(tensor.size and tensor.dtype.is_float for tensor in tensors)
+        # A norm of a constant is a step in working out a weight.
+        is_sound &= not any(use.input.constant and use.late_roles for use in found)
         if is_sound and claimed.isdisjoint(part for use in found for part in use.ops):
             claimed.update(part for use in found for part in use.ops)
             yield from found

@@ -64,14 +64,17 @@ def _is_custom_module(use: Found, traces: Traces) -> bool:
     return is_unusual and all(traces.is_parameter(name, use.ops[0]) for name in names)
 
 
-def _is_reparametrised(use: Found, traces: Traces) -> bool:
-    """Whether the weight is worked out from parameters that kept their names, as in weight norm."""
-    if "weight" not in use.late_roles:
+def is_worked_out(use: Found) -> bool:
+    """Whether the file computes the weight from others, as it does for weight norm."""
+    if "weight" not in use.late_roles or "weight" not in use.layer.tensors:
         return False
-    entries = use.layer.tensors.values()
-    is_quantised = any(step.op == "dequantize" for entry in entries for step in entry.history)
-    names = [source for source in use.layer.sources if not traces.is_made_up(source)]
-    return bool(names) and all(map(PARAMETER_PATH.fullmatch, names)) and not is_quantised
+    return all(step.op != "dequantize" for step in use.layer.tensors["weight"].history)
+
+
+def _is_reparametrised(use: Found, traces: Traces) -> bool:
+    """Whether the weight is worked out from parameters that kept their names."""
+    names = [name for name in use.layer.sources if not traces.is_made_up(name)] if is_worked_out(use) else []
+    return bool(names) and all(map(PARAMETER_PATH.fullmatch, names))
 
 
 def _is_added(use: Found, role: str, traces: Traces) -> bool:

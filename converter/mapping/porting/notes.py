@@ -9,6 +9,7 @@ from converter.layers import Layer, Network
 from converter.layers.kinds import Found
 from converter.layers.kinds.recurrent import has_default_activations
 from converter.layers.layer import CONVS, NORMS, RECURRENT
+from converter.layers.originals import is_worked_out
 from converter.layers.padding import SAME, Geometry
 from converter.mapping.layout import Layout
 from converter.mapping.porting.unflattening import reshape_to_map
@@ -48,6 +49,18 @@ def notes_for(
     ]
     if strays:
         notes.append(f"The weights of {listed(strays, 2)} are computed, so their parts keep ONNX's layout")
+    written = set(layers)
+    worked_out = [
+        use.layer.name
+        for use in network.uses
+        if use.layer in written
+        and is_worked_out(use)
+        and not (use.is_custom_module and layout.is_exporters_own)
+    ]
+    if worked_out:
+        notes.append(
+            f"The file computes the weights of {listed(worked_out, 2)}; plain layers get the results"
+        )
     if network.graph.dequantized:
         notes.append(
             f"Dequantised {counted(len(network.graph.dequantized), 'tensor')}; activations stay floats"
