@@ -26,7 +26,7 @@ _MODEL_FIELDS = (
 
 
 class Inspection:
-    """What is in a model or a weights file. Only `statistics` and `layers` read any data.
+    """What is in a model or a weights file. Only `statistics`, `layers` and `outline` read any data.
 
     Attributes:
         source: the Model or the Checkpoint.
@@ -78,6 +78,17 @@ class Inspection:
         from converter.layers import find_layers
 
         return find_layers(self.source).layers if isinstance(self.source, Model) else []
+
+    @cached_property
+    def outline(self) -> str:
+        """The float graph as text, with small constants by value and repeated blocks once."""
+        from converter.graph import build_graph
+        from converter.inspection.outline import outline_lines
+
+        if not isinstance(self.source, Model):
+            return ""
+        names = [output.name for output in self.source.outputs]
+        return "\n".join(outline_lines(build_graph(self.source), names))
 
     def to_dict(self, statistics: bool = False) -> dict[str, Any]:
         """Everything, as data that strict JSON can hold."""

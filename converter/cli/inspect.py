@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--convs", action="store_true", help="list the convolutions with their attributes")
     add("--layers", action="store_true", help="list the layers that a layout would convert")
     add("--graph", action="store_true", help="print the whole graph")
+    add("--outline", action="store_true", help="print it as standard float ops, with repeated blocks once")
     add("--json", action="store_true", help="print everything as JSON; statistics only with --stats")
 
 
@@ -49,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         sections.append([*_tensor_lines(found, arguments.stats)])
     if arguments.convs:
         sections.append([*_conv_lines(found)] or ["No convolutions."])
-    if (arguments.layers or arguments.graph) and not isinstance(found.source, Model):
+    if (arguments.layers or arguments.graph or arguments.outline) and not isinstance(found.source, Model):
         raise ConfigError(f"{found.source.label}: a weights file has no layers and no graph; try --tensors")
     if arguments.layers:
         sections.append([*_layer_lines(found)] or ["No layers."])
@@ -57,6 +58,8 @@ def run(arguments: argparse.Namespace) -> int:
         from converter.inspection.graph_text import model_lines
 
         sections.append([part for line in model_lines(found.source) for part in folded(line)])
+    if arguments.outline:
+        sections.append([part for line in found.outline.split("\n") for part in folded(line)])
     print_lines([line for section in sections for line in ("", *section)][1:] or _summary_lines(found))
     return 0
 

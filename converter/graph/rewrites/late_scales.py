@@ -8,7 +8,7 @@ from converter.graph.editing import Editor
 from converter.graph.op_types import MOVED_INPUTS
 from converter.graph.rewrites.quantised import floats_of
 from converter.graph.values import ABSENT, Op, Value
-from converter.graph.writing import Results, Writer
+from converter.graph.writing import FLOAT, Results, Writer
 from converter.tensor import steps
 
 _MOST_USES = 64
@@ -31,7 +31,10 @@ def _integer(write: Writer, op: Op, editor: Editor) -> Results:
         raise ValueError("its scale does not run along the channels")
     data = floats_of(write, op.input(0), left, op.input(2), -2)
     weight = floats_of(write, op.input(1), right, op.input(3), 0 if is_conv else -1)
+    cast = scaled.producer
     editor.bypass(rescale, scaled)
+    if cast and cast.type == "Cast" and cast.attributes.get("to") == FLOAT and cast not in editor.gone:
+        editor.bypass(cast, cast.input(0))
     return write("Conv" if is_conv else "MatMul", data, weight, **op.attributes)
 
 
