@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from math import prod
 
 from converter.graph import Op
 from converter.layers import Layer
@@ -44,20 +45,27 @@ def place_tensors(sides: Sides, account: Account) -> dict[str, Entry]:
 
 
 def place_the_rest(sides: Sides, account: Account, waiting: Mapping[str, Entry]) -> None:
-    placed = {source for entry in account.entries.values() for source in entry.sources} if waiting else ()
-    for name, entry in waiting.items():
-        if _place(sides, account, name, entry) or (name in placed and not sides.slot_named(name)):
-            continue
-        if reason := _why_unneeded(sides, name, entry):
+    placed = {source for entry in account.entries.values() for source in entry.sources}
+    homeless = {
+        name: entry
+        for name, entry in waiting.items()
+        if not _place(sides, account, name, entry) and (name not in placed or sides.slot_named(name))
+    }
+    for name in sides.network.left_out:
+        if name in sides.model.tensors and sides.slot_named(name):
+            _place(sides, account, name, steps.stored(sides.model.tensors[name]))
+    # A buffer that would keep its own value may be just where such a tensor belongs.
+    empty = (slot for slot in sides.target.slots if slot.key not in account.entries)
+    open_sizes = {prod(slot.shape) for slot in empty if slot.optional and slot.dtype.is_float} - {1}
+    for name, entry in homeless.items():
+        is_wanted = entry.tensor.dtype.is_float and entry.tensor.size in open_sizes
+        if not is_wanted and (reason := _why_unneeded(sides, name, entry)):
             account.left_out |= dict.fromkeys(entry.sources, reason)
         else:
             account.problems.append(
                 f"the weight {_shown(name, entry)} has no place: the target has no tensor of that name and "
                 "shape. If your model computes it, drop it in a config"
             )
-    for name in sides.network.left_out:
-        if name in sides.model.tensors and sides.slot_named(name):
-            _place(sides, account, name, steps.stored(sides.model.tensors[name]))
 
 
 def place_custom_layers(sides: Sides, account: Account) -> set[Found]:

@@ -280,6 +280,18 @@ def test_a_table_of_angles_needs_no_slot(port):
     port.export(source, TOKENS).like(Net(lambda m, x: m.fc(x) * (source.speeds * 5).cos(), fc=square()))
 
 
+def test_a_buffer_does_not_keep_its_value_while_the_files_may_be_meant_for_it(port):
+    def net():
+        model = Net(lambda m, x: m.fc((x * m.speeds).sin()), fc=square())
+        model.register_buffer("speeds", torch.randn(5, 6))
+        return model
+
+    with refused("has no place"):
+        converter.load_into(net(), port.export(net(), TOKENS, stripped=True).path, proof=False)
+    converter.load_into(target := net(), port.export(net(), TOKENS).path, proof=False)
+    port.check(target)
+
+
 def test_a_slot_that_the_file_lacks_must_be_allowed_to_keep_its_value(port):
     target = chain("a", "b")
     target.pooler = square()
