@@ -15,14 +15,14 @@ def tied_copies(graph: FloatGraph) -> list[tuple[Value, Entry]]:
 
     A tied matrix is looked up as well as multiplied, so one of the two is a table.
     """
+    if not graph.dequantized:
+        return []
     matrices: dict[Value, bool] = {}
     for op in graph.ops:
         for value in op.inputs[:2] if op.type in ("Gather", "MatMul", "Gemm") else ():
             tensor = value.constant.tensor if value.constant and value.constant.sources else None
             if tensor and tensor.ndim == 2 and tensor.dtype.is_float and min(tensor.shape) > 1:
                 matrices[value] = matrices.get(value, False) or op.type == "Gather"
-    if not graph.dequantized:
-        return []
     ties = []
     tables: dict[frozenset[int], list[Value]] = {}
     everything: dict[frozenset[int], list[Value]] = {}

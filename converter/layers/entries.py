@@ -1,4 +1,4 @@
-"""Tensor operations that also write themselves into a tensor's history."""
+"""Small questions about entries, and one that is made to match another."""
 
 from __future__ import annotations
 
@@ -8,14 +8,6 @@ from typing import Any
 
 from converter.tensor import Entry, Tensor, ops, steps
 from converter.tensor.dtypes import STRUCT_CODES
-
-
-def reshaped(entry: Entry, shape: Sequence[int]) -> Entry:
-    return steps.reshape(entry, shape)
-
-
-def transposed(entry: Entry, order: Sequence[int] = (1, 0)) -> Entry:
-    return steps.transpose(entry, order)
 
 
 def is_only_transposed(entry: Entry) -> bool:
@@ -40,6 +32,8 @@ def is_filled_with(entry: Entry, value: float) -> bool:
 def recipe(item: Any) -> Any:
     """Something that can be hashed, and is equal for entries that are made alike."""
     if isinstance(item, Entry):
+        if not item.history:
+            return item.sources
         return item.sources, *((step.op, recipe(step.argument)) for step in item.history)
     if isinstance(item, dict):
         return tuple((key, recipe(part)) for key, part in item.items())

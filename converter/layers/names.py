@@ -62,9 +62,11 @@ def name_layers(uses: Sequence[Found], traces: Traces, branches: Mapping[Op, Bod
     for use in uses:
         layer = use.layer
         twin = by_weights.setdefault(_identity(use), use)
-        candidates = list(_candidates(use, traces))
-        name, evidence = candidates[0]
+        name, evidence = next(_candidates(use, traces))
         holder = holders.get(name)
+        if twin is use and holder is None:
+            holders[name], layer.name, layer.named_by = use, name, evidence
+            continue
         # Equal norms may be separate layers that the exporter merged. Matrices are never equal by chance.
         is_matrix = any(entry.tensor.ndim > 1 for entry in layer.tensors.values())
         by_place = evidence in (BY_SCOPE, BY_NODE)
@@ -76,6 +78,7 @@ def name_layers(uses: Sequence[Found], traces: Traces, branches: Mapping[Op, Bod
         elif holder and layer.kind in RECURRENT and _stack_on(holder, use):
             holders[name], layer.name, layer.named_by = use, name, evidence
         else:
+            candidates = list(_candidates(use, traces))
             name, evidence = next((c for c in candidates[:-1] if c[0] not in holders), candidates[0])
             layer.name, layer.named_by = name, evidence
             while layer.name in holders:

@@ -20,6 +20,9 @@ _ONLY_TABLES = ("RotaryEmbedding", "GroupQueryAttention")
 
 
 def refusals(model: Model, network: Network, named: Container[str]) -> Iterator[str]:
+    has_codes = any(tensor.dtype.bits <= 8 for tensor in model.weights.values()) or network.graph.rearranged
+    if not has_codes and not any(op.node.domain for op in network.graph.ops):
+        return
     loose = {entry.sources[0]: entry for entry in network.loose.values()}
     refused = {alias for _, alias in network.graph.refused}
     for op, value, is_calculated_with in _readings(network):

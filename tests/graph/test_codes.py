@@ -135,6 +135,13 @@ def test_a_table_that_is_dequantised_far_behind_its_lookup(move):
         assert_close(found, (graph.arrays[table] - 120.0) * 0.02)
 
 
+def test_a_table_with_a_scale_for_each_column():
+    graph, table = lookup()
+    graph.node("DequantizeLinear", graph.node("Gather", table, "x"), graph.weight("s", 4), axis=2)
+    assert_rewritten(graph.bytes(), {"x": graph.x})
+    assert_close(*arrays(graph.plan()).values(), graph.arrays[table] * graph.arrays["s"])
+
+
 def test_a_table_that_is_dequantised_by_arithmetic():
     graph, table = lookup()
     rows = graph.node("Cast", graph.node("Gather", table, "x"), to=1)

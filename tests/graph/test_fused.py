@@ -194,6 +194,14 @@ def test_packed_attention():
     assert_close(arrays(plan(model))["node.weight"], QKV[1].T, 0)
 
 
+def test_padding_is_removed_and_restored():
+    real = MASK.array == 1
+    tokens, offsets = X.array[real], np.int32([[0, 1, 3], [4, 5, 2]])
+    removal = one_op("RemovePadding", X, Fed(np.int32([2, 3])), outputs=4)
+    assert_rewritten(*removal, [tokens, offsets, np.int32([0, 2, 5]), np.int32([3])])
+    assert_rewritten(*one_op("RestorePadding", Fed(tokens), Fed(offsets)), [X.array * real[..., None]])
+
+
 def test_group_norm_with_a_skip():
     data, skip, bias, weights = noise(2, 3, 3, 4), noise(2, 4), noise(4), (noise(4), noise(4))
     total = data + skip[:, None, None] + bias

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import ClassVar
 
-from converter.layers.entries import is_filled_with, reshaped, transposed
+from converter.layers.entries import is_filled_with
 from converter.layers.layer import NORMS, Layer
 from converter.mapping.gates import USUAL_ORDER, Direction
 from converter.mapping.layout import Layout, Parameters, role_names, spatial_axes
@@ -29,15 +29,15 @@ class Flax(Layout):
         if layer.kind == "conv_transpose":
             self.refuse_groups(layer)
             if variant is None:
-                return transposed(steps.flip(weight, spatial), [*spatial, 0, 1])
-        return transposed(weight, [*spatial, 1, 0])
+                return steps.transpose(steps.flip(weight, spatial), [*spatial, 0, 1])
+        return steps.transpose(weight, [*spatial, 1, 0])
 
     def linear_weight(self, layer: Layer, variant: str | None) -> Entry:
-        return transposed(layer.tensors["weight"])
+        return steps.transpose(layer.tensors["weight"])
 
     def prelu_weight(self, layer: Layer) -> Entry:
         slope = super().prelu_weight(layer)
-        return reshaped(slope, []) if slope.tensor.size == 1 else slope
+        return steps.reshape(slope, []) if slope.tensor.size == 1 else slope
 
     def unusual_settings(self, layer: Layer) -> list[str]:
         is_wide = layer.kind == "prelu" and layer.tensors["weight"].tensor.size > 1
@@ -51,8 +51,8 @@ class Flax(Layout):
             raise ValueError("Flax NNX's GRUCell has no place for the hidden bias of the n gate; linen's has")
         biased = "dense_h" if direction.kind == "lstm" else "dense_i"
         return {
-            "dense_i.kernel": transposed(direction.gates(direction.input)),
-            "dense_h.kernel": transposed(direction.gates(direction.hidden)),
+            "dense_i.kernel": steps.transpose(direction.gates(direction.input)),
+            "dense_h.kernel": steps.transpose(direction.gates(direction.hidden)),
             f"{biased}.bias": direction.gates(direction.summed_bias()),
         }
 
@@ -61,8 +61,8 @@ class Flax(Layout):
         for gate in USUAL_ORDER[direction.kind]:
             own, hidden = ("i", "h") if direction.kind == "rnn" else (f"i{gate}", f"h{gate}")
             own = self.forget_gate if own == "if" else own
-            parameters[f"{own}.kernel"] = transposed(direction.gates(direction.input, gate))
-            parameters[f"{hidden}.kernel"] = transposed(direction.gates(direction.hidden, gate))
+            parameters[f"{own}.kernel"] = steps.transpose(direction.gates(direction.input, gate))
+            parameters[f"{hidden}.kernel"] = steps.transpose(direction.gates(direction.hidden, gate))
             biased = hidden if direction.kind == "lstm" else own
             parameters[f"{biased}.bias"] = direction.gates(direction.summed_bias(), gate)
         if direction.kind == "gru":

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterable
 from typing import ClassVar
 
-from converter.layers.entries import reshaped, transposed
 from converter.layers.layer import NORMS, Layer
 from converter.mapping.gates import Direction
 from converter.mapping.layout import Layout, Parameters, role_names, spatial_axes
@@ -33,27 +32,27 @@ class Keras(Layout):
     def conv_weight(self, layer: Layer, variant: str | None) -> Entry:
         if layer.kind == "conv_transpose":
             self.refuse_groups(layer)
-        kernel = transposed(layer.tensors["weight"], [*spatial_axes(layer), 1, 0])
+        kernel = steps.transpose(layer.tensors["weight"], [*spatial_axes(layer), 1, 0])
         if variant is None:
             return kernel
         if kernel.tensor.shape[-2] != 1:
             raise ValueError("it is not depthwise: each of its groups reads several channels")
-        return reshaped(kernel, [*kernel.tensor.shape[:-2], layer.attributes["group"], -1])
+        return steps.reshape(kernel, [*kernel.tensor.shape[:-2], layer.attributes["group"], -1])
 
     def linear_weight(self, layer: Layer, variant: str | None) -> Entry:
-        return transposed(layer.tensors["weight"])
+        return steps.transpose(layer.tensors["weight"])
 
     def prelu_weight(self, layer: Layer) -> Entry:
         slope = layer.tensors["weight"]
         if slope.tensor.ndim == 1:
-            return reshaped(slope, [*[1] * (layer.attributes["input_rank"] - 2), -1])
+            return steps.reshape(slope, [*[1] * (layer.attributes["input_rank"] - 2), -1])
         return slope
 
     def cell(self, direction: Direction, variant: str | None) -> Parameters:
         order = "zrn" if direction.kind == "gru" else None
         parameters = {
-            "kernel": transposed(direction.gates(direction.input, order)),
-            "recurrent_kernel": transposed(direction.gates(direction.hidden, order)),
+            "kernel": steps.transpose(direction.gates(direction.input, order)),
+            "recurrent_kernel": steps.transpose(direction.gates(direction.hidden, order)),
         }
         if direction.has_bias and direction.layer.attributes.get("linear_before_reset"):
             both = steps.reshape(steps.concat([direction.input_bias, direction.hidden_bias], 0), [2, -1])

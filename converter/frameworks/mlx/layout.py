@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from converter.frameworks.pytorch.layout import PyTorch
-from converter.layers.entries import transposed
 from converter.layers.layer import Layer
 from converter.mapping.gates import Direction
 from converter.mapping.layout import Layout, Parameters, spatial_axes
-from converter.tensor import DType, Entry
+from converter.tensor import DType, Entry, steps
 
 
 class Mlx(Layout):
@@ -21,7 +20,7 @@ class Mlx(Layout):
         if layer.kind == "conv_transpose" or len(spatial) > 2:
             self.refuse_groups(layer)
         order = [1, *spatial, 0] if layer.kind == "conv_transpose" else [0, *spatial, 1]
-        return transposed(layer.tensors["weight"], order)
+        return steps.transpose(layer.tensors["weight"], order)
 
     def unusual_settings(self, layer: Layer) -> list[str]:
         return ["pytorch_compatible=True"] if layer.kind == "group_norm" else []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from typing import ClassVar
 
-from converter.layers.entries import transposed
 from converter.layers.layer import Layer
 from converter.mapping.gates import Direction
 from converter.mapping.layout import TRANSPOSED, Layout, Parameters, role_names
@@ -40,7 +39,7 @@ class PyTorch(Layout):
         return layer.tensors["weight"]
 
     def linear_weight(self, layer: Layer, variant: str | None) -> Entry:
-        return transposed(layer.tensors["weight"]) if variant else layer.tensors["weight"]
+        return steps.transpose(layer.tensors["weight"]) if variant else layer.tensors["weight"]
 
     def cell(self, direction: Direction, variant: str | None) -> Parameters:
         direction.require_reset_after(self.title)

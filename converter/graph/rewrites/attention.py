@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from converter.graph.dims import known
 from converter.graph.values import ABSENT, Op, Value
-from converter.graph.writing import BOOL, FLOAT, INT64, Results, Rewrite, Writer
+from converter.graph.writing import BOOL, FLOAT, INT32, INT64, Results, Rewrite, Writer
 from converter.tensor import steps
 
 HIDDEN = -3.4028234663852886e38
@@ -167,9 +167,33 @@ def _packed_multi_head(write: Writer, op: Op) -> Results:
     return _within_sequences(write, op, parts, op.input(5))
 
 
+def _remove_padding(write: Writer, op: Op) -> Results:
+    """The real tokens end to end; where each of them, and then each of the others, was; and the bounds."""
+    data, lengths = op.inputs
+    ends = write("Unsqueeze", write("Cast", lengths, to=INT64), axes=(1,))
+    is_real = write("Less", write.count(write.length(data, 1)), ends)
+    flat = write("Reshape", is_real, [-1])
+    real, rest = (write("Squeeze", write("NonZero", part), axes=(0,)) for part in (flat, write("Not", flat)))
+    places = write("Reshape", write("Concat", real, rest, axis=0), write("Shape", is_real))
+    starts = write("Pad", write("CumSum", lengths, 0), [1, 0])
+    tokens = write("Gather", write("Flatten", data, axis=2), real)
+    return tokens, write("Cast", places, to=INT32), starts, write("ReduceMax", lengths)
+
+
+def _restore_padding(write: Writer, op: Op) -> Results:
+    tokens, places = op.inputs
+    order = write("Reshape", write("Cast", places, to=INT64), [-1])
+    missing = write("Unsqueeze", write("Sub", write.length(order, 0), write.length(tokens, 0)), axes=(0,))
+    padded = write("Pad", tokens, write("Concat", [0, 0], missing, [0], axis=0))
+    placed = write("ScatterND", padded, write("Unsqueeze", order, axes=(1,)), padded)
+    return write("Reshape", placed, write("Concat", write("Shape", places), [-1], axis=0))
+
+
 REWRITES: dict[str, Rewrite] = {
     "Attention": lambda write, op: projected_attention(write, op, op.inputs) if _has_weights(op) else None,
     "MultiHeadAttention": _multi_head,
     "PackedAttention": _packed,
     "PackedMultiHeadAttention": _packed_multi_head,
+    "RemovePadding": _remove_padding,
+    "RestorePadding": _restore_padding,
 }

@@ -87,6 +87,8 @@ def _spelled_out(write: Writer, op: Op, editor: Editor) -> Results:
         return None
     later: list[tuple[Op, Value]] = []
     found, zero_point = op.output.sole_reader({"Cast"}), ABSENT
+    if found and found[0].type == "DequantizeLinear" and op.type == "Gather":
+        return _by_column(write, op, found[0], editor)
     if found and found[0].type == "Sub" and op.type == "Gather" and found[0].input(1).scalar() is not None:
         later.append(found)
         zero_point = found[0].input(1)
@@ -109,6 +111,19 @@ def _spelled_out(write: Writer, op: Op, editor: Editor) -> Results:
     for step, source in reversed([*later, found]):
         editor.bypass(step, source)
     return write(op.type, *inputs, **op.attributes)
+
+
+def _by_column(write: Writer, lookup: Op, meaning: Op, editor: Editor) -> Results:
+    """Rows that are dequantised with a scale for each column. One scale in all is `activations`' to move."""
+    last_axes = (-1, rank) if (rank := lookup.input(1).rank) is not None else (-1,)
+    scale, stated = meaning.input(1), meaning.attributes
+    is_vector = scale.constant and scale.shape == lookup.input(0).weight.tensor.shape[1:]
+    if not is_vector or stated.get("axis", 1) not in last_axes or meaning.input(0) is not lookup.output:
+        return None
+    table = floats_of(write, lookup.input(0), scale, meaning.input(2), 1)
+    table.is_late = scale.scalar() is None
+    editor.bypass(meaning, lookup.output)
+    return write("Gather", table, lookup.input(1))
 
 
 INTEGER_PRODUCTS = (("", "MatMulInteger"), ("", "ConvInteger"))

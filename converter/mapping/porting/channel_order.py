@@ -8,7 +8,6 @@ from math import prod
 from converter.graph.feature_maps import UNKNOWN_SEGMENTS
 from converter.graph.values import Segment
 from converter.layers import Layer
-from converter.layers.entries import transposed
 from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.mapping.config.model import CHANNELS_FIRST
@@ -32,7 +31,7 @@ def order_channels(
     elif layer.kind in (*NORMS, "prelu") and use.input.channel_axis == 1:
         for role, entry in layer.tensors.items():
             if entry.tensor.ndim > 1 and entry.tensor.ndim + 1 == use.input.rank:
-                layer.tensors[role] = transposed(entry, [*range(1, entry.tensor.ndim), 0])
+                layer.tensors[role] = steps.transpose(entry, [*range(1, entry.tensor.ndim), 0])
 
 
 def segment_sizes(use: Found, features: int) -> list[tuple[int, int]]:
