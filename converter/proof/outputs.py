@@ -52,7 +52,7 @@ def output_pairings(
 def likeliest_pairing(
     expected: Mapping[str, Shape], actual: Mapping[str, Shape], trial: Trial, may_move: bool
 ) -> dict[str, str]:
-    """By name, and the rest in order. What nothing fits gets a place that is left, or else one that is none."""
+    """By name, and the rest in order. What nothing fits gets a place that is left, if there is one."""
     chosen = trial.chosen_outputs
     names = [name for name in expected if not chosen or name in chosen or name.rpartition(".")[0] in chosen]
     pairing = {name: name for name in names if _is_named(name, actual)}

@@ -92,9 +92,8 @@ def test_outputs_can_be_chosen(tmp_path):
         verify(path, both, outputs=["cosy"])
 
 
-def test_outputs_of_one_shape_keep_their_order_whatever_their_numbers(tmp_path):
-    both = Function(lambda x: (x.sin(), x.cos()))
-    path = exported(tmp_path / "m.onnx", both, torch.ones(1, 5), input_names=["x"], output_names=["1", "0"])
+def test_outputs_of_one_shape_keep_their_order_whatever_their_numbers():
+    path = from_text('g (float[1, 5] x) => (float[1, 5] "1", float[1, 5] "0") { "1" = Sin(x) "0" = Cos(x) }')
     assert verify(path, Function(lambda x: (x, x.sin(), x.cos())))
     assert not verify(path, Function(lambda x: (x.cos(), x.sin())))
 
