@@ -59,7 +59,7 @@ def port(
     trial: Trial,
     allow_missing: Sequence[str],
     keep: bool,
-    progress: Callable[[int, int], None] | None,
+    progress: Callable[[int, int], object] | None,
 ) -> Match:
     """The model stays filled only if it is to `keep` the weights, and they were proved."""
     graph = build_graph(model)
@@ -82,7 +82,7 @@ class _Porting:
         layout: Layout,
         trial: Trial,
         allow_missing: Sequence[str],
-        progress: Callable[[int, int], None] | None,
+        progress: Callable[[int, int], object] | None,
     ) -> None:
         self._live, self._reference, self._trial = live, reference, trial
         self._tracer: Tracer = live.tracer()

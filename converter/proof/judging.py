@@ -44,7 +44,7 @@ class Comparison:
         self, name: str, wanted: Array, got: Array | None, may_move: bool, tolerance: Tolerance
     ) -> None:
         self.name, self.wanted = name, wanted
-        self._tolerance = tolerance
+        self._tolerance, self._is_missing = tolerance, got is None
         self.is_exact = wanted.dtype.kind in "biu"
         fitting = [] if got is None else aligned(got, wanted.shape, may_move)
         self.problem = _problem(wanted, got, bool(fitting))
@@ -57,7 +57,9 @@ class Comparison:
 
     def check(self) -> OutputCheck:
         """For the largest error that is past its allowance, or else for the largest of all."""
-        result = OutputCheck(self.name, self.wanted.shape, 0.0, self.scale, 0.0, self.problem)
+        result = OutputCheck(
+            self.name, self.wanted.shape, 0.0, self.scale, 0.0, self.problem, self._is_missing
+        )
         if self.problem:
             return result._replace(error=math.inf)
         if not self.errors.size:
@@ -135,7 +137,7 @@ def _problem(wanted: Array, got: Array | None, fits: bool) -> str | None:
     if wanted.dtype == object:
         return "it is not made of real numbers, so cannot be compared; choose the others with --outputs"
     if got is None:
-        return "your model returns nothing for it; choose the others with --outputs"
+        return "your model returns nothing for it"
     if not fits:
         return f"your model returns the shape {list(got.shape)}"
     if np.isnan(wanted).any():

@@ -55,6 +55,8 @@ def likeliest_pairing(
     """By name, and the rest in order. What nothing fits gets a place that is left, if there is one."""
     chosen = trial.chosen_outputs
     names = [name for name in expected if not chosen or name in chosen or name.rpartition(".")[0] in chosen]
+    # A decoder gives an empty cache in the place of one that it has not changed.
+    names = [name for name in names if 0 not in expected[name] or not _CACHE.match(name)] or names
     pairing = {name: name for name in names if _is_named(name, actual)}
     free = dict.fromkeys(place for place in actual if not _is_named(place, expected))
     for name in names:

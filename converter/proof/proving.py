@@ -77,7 +77,7 @@ def compare(
 
 
 def diagnosed(result: Verification, reference: Reference, live: LiveModel, feed: Feed) -> Verification:
-    if result or result.unstable:
+    if result or result.unstable or result.only_lacks_outputs:
         return result
     return result._replace(divergence=_locate(result, reference, live, feed))
 
@@ -95,4 +95,6 @@ def _locate(result: Verification, reference: Reference, live: LiveModel, feed: F
     # A fault may grow on its way to the output, but rounding must not be blamed for a gross one.
     tolerance = max(min(rounding, worst) / 2, RTOL / 2, min(worst, 1) / 10_000)
     layers = [use.layer for use in find_layers(reference.model).uses]
+    if layers and not any(layer.top_level for layer in layers):
+        return None  # The values inside a branch are out of sight.
     return Search(live, calls, layers, Values(arrays, tolerance)).first_divergence()

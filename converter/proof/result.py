@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from converter.proof.outputs import advice_on_outputs
 from converter.tensor import Shape
 from converter.text import printable
 
@@ -15,7 +16,8 @@ _SMALL_ERROR = 1e-2
 class OutputCheck(NamedTuple):
     """One ONNX output against the port's.
 
-    `error` is the largest absolute difference, and `scale` the largest magnitude in the ONNX output.
+    `error` is the largest absolute difference that is past its allowance, or else the largest of all, and
+    `allowed` is that element's allowance. `scale` is the largest magnitude in the ONNX output.
     `problem` says why the two could not be compared; `error` is then infinite.
     """
 
@@ -25,6 +27,7 @@ class OutputCheck(NamedTuple):
     scale: float
     allowed: float
     problem: str | None = None
+    is_missing: bool = False
 
     @property
     def passed(self) -> bool:
@@ -50,7 +53,7 @@ class Divergence(NamedTuple):
 class Verification(NamedTuple):
     """True if every output is within its tolerance. `inputs` has the shapes that the port was given.
 
-    `unstable` says that on these inputs, rounding alone takes the ONNX model past the tolerance.
+    `unstable` says that on these inputs, rounding alone moves the ONNX model too far for a verdict.
     """
 
     outputs: list[OutputCheck]
@@ -62,6 +65,10 @@ class Verification(NamedTuple):
 
     def __bool__(self) -> bool:
         return bool(self.outputs) and all(output.passed for output in self.outputs)
+
+    @property
+    def only_lacks_outputs(self) -> bool:
+        return not self and all(output.passed or output.is_missing for output in self.outputs)
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))
@@ -76,6 +83,8 @@ class Verification(NamedTuple):
         if self.unstable:
             yield "On these inputs, rounding alone changes the ONNX model's output by more than is allowed."
             yield "Give it inputs in the range that it was trained on, with --inputs."
+        elif self.only_lacks_outputs:
+            yield f"Return the rest too; or {advice_on_outputs([each.name for each in self.outputs if each.passed])}"
         elif self.divergence:
             path, node, cause = self.divergence
             counterpart = f" (ONNX node {node!r})" if node else ""

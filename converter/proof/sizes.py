@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice, zip_longest
@@ -13,6 +12,7 @@ from typing import NamedTuple
 from converter.errors import ConfigError
 from converter.graph import MALFORMED, Value
 from converter.graph.op_types import POOLS
+from converter.graph.values import Dim
 from converter.proof.reference import Reference
 from converter.proof.roles import Role, is_fixed
 from converter.reader import ValueInfo
@@ -25,7 +25,7 @@ _MOST_SUGGESTIONS = 6
 _LONGEST_SUGGESTION = 1 << 17
 _MOST_ELEMENTS = 1 << 22
 # Attention takes the square of a sequence's length.
-_MOST_STEPS = 2048
+_MOST_STEPS = 4096
 _LENGTH_NAME = re.compile(r"seq|len|time|frame|token|step|sample")
 
 
@@ -45,7 +45,7 @@ def sizes_to_try(reference: Reference) -> Iterator[Sizes]:
     usual = field + (_LENGTHS[0] - 1) * stride if is_wave else _LENGTHS[0]
     yield Sizes(usual)
     hinted = _hinted_lengths(reference)
-    for length, side in zip_longest(hinted, _hinted_sides(reference, hinted)):
+    for length, side in zip_longest(hinted, _hinted_sides(reference, hinted, stride)):
         yield Sizes(length or usual, side or _SIDES[0])
     yield Sizes(usual, past=_LENGTHS[0] // 2, later_length=1)
     for length, side in zip_longest(_LENGTHS, _SIDES):
@@ -113,12 +113,13 @@ def shapes_for(reference: Reference, known: Mapping[str, Shape], sizes: Sizes) -
             meaning = _meaning(value, role, axis)
             size = widths.get(axis, 3 if meaning == "channels" else usual.get(meaning, 1))
             if meaning == "length" and not is_fixed(dim) and axis not in widths:
+                size = sizes.length if "encoder" in value.name else size
                 first_length = first_length or dim
                 is_later = "encoder" not in value.name if has_caches else dim != first_length
                 size = sizes.later_length if is_later and sizes.later_length else size
                 size += usual["past"] if has_caches and role.kind == "mask" and is_later else 0
             elif meaning == "past" and "encoder" in value.name and usual["past"]:
-                size = usual["length"]
+                size = sizes.length
             if isinstance(dim, str) and dim != "?" and not (role.kind == "mask" and usual["past"] and axis):
                 size = symbols.setdefault(dim, size)
             shape.append(dim if isinstance(dim, int) and dim >= 0 else size)
@@ -168,7 +169,12 @@ def _is_wave(value: ValueInfo, reference: Reference) -> bool:
     is_float = bool(value.dtype and value.dtype.is_float)
     dims = value.shape or ()
     is_one_row = len(dims) == 2 or (len(dims) == 3 and 1 in dims[1:])
-    return is_float and reference.roles[value.name].kind == "data" and is_one_row
+    return (
+        is_float
+        and reference.roles[value.name].kind == "data"
+        and is_one_row
+        and not all(map(is_fixed, dims[1:]))
+    )
 
 
 def _reach(reference: Reference) -> tuple[int, int]:
@@ -191,7 +197,8 @@ def _reach(reference: Reference) -> tuple[int, int]:
 
 def _hinted_lengths(reference: Reference) -> list[int]:
     """An export may run only at the length that it was traced with, which then shows in its constants."""
-    widths: Counter[int] = Counter()
+    widths: set[int] = set()
+    tables: list[Dim] = []
     hints = [dim for value in reference.model.outputs for dim in (value.shape or ())[1:-1]]
     for op in reference.graph.ops:
         with suppress(*MALFORMED):
@@ -200,13 +207,22 @@ def _hinted_lengths(reference: Reference) -> list[int]:
             elif op.type in ("Reshape", "Expand"):
                 hints += op.setting("shape", 1) or ()
             elif op.type in ("Add", "Mul", "Where", "And", "Gather"):
-                hints += [dim for value in op.inputs if value.constant for dim in (value.shape or ())[-2:]]
-    usable = (n for n in dict.fromkeys(hints) if isinstance(n, int) and 1 < n <= _LONGEST_SUGGESTION)
+                shapes = [value.shape or () for value in op.inputs if value.constant]
+                hints += [dim for shape in shapes for dim in shape[-2:]]
+                # A table of positions that is added whole says the most.
+                tables += [
+                    shape[-2] for shape in shapes if op.type == "Add" and len(shape) > 1 and shape[-1] != 1
+                ]
+    usable = (
+        n for n in dict.fromkeys([*tables, *hints]) if isinstance(n, int) and 1 < n <= _LONGEST_SUGGESTION
+    )
     return sorted(usable, key=lambda n: n in widths)[:_MOST_SUGGESTIONS]
 
 
-def _hinted_sides(reference: Reference, lengths: Sequence[int]) -> list[int]:
+def _hinted_sides(reference: Reference, lengths: Sequence[int], stride: int) -> list[int]:
     """The sides of images that have that many patches, in a row or in all, but for a special token or two."""
+    if all(len(value.shape or ()) < 4 for value in reference.model.inputs):
+        return [length * stride for length in lengths]  # A spectrogram has one side.
     first = next((op for op in reference.graph.ops if op.type == "Conv"), None)
     patch = (first.attributes.get("strides") or (1,))[-1] if first else 1
     roots = [
