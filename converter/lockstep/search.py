@@ -34,7 +34,7 @@ class Hooks(NamedTuple):
     allows: Callable[[Pieces], bool]
     retrace: Callable[[], Tape]
     describe: Callable[[Turn | str, Sequence[Choice]], list[str]]
-    progress: Callable[[int, int], None]
+    progress: Callable[[int, int], object]
 
 
 class Stuck(Exception):

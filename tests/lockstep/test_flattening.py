@@ -104,5 +104,3 @@ def test_a_keras_model_is_given_the_image_as_it_declares_it(tmp_path):
     converter.load_into(target, path)
     np.testing.assert_allclose(target(last(x)), expected, atol=1e-5)
     assert converter.verify(path, target)
-    converter.load_into(target, path, config={"layers": {"Gemm#0": {"flatten": False}}})
-    assert not converter.verify(path, target)

@@ -47,6 +47,10 @@ def _batch_norm(
     return _affine(x, weight, bias), x.new_empty(0), x.new_empty(0)
 
 
+def _inference_batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, _: float, eps: float) -> Any:
+    return _batch_norm(x, weight, bias, mean, var, False, 0.0, eps)
+
+
 def _cudnn_batch_norm(x: Any, *args: Any) -> Any:
     return (*(_batch_norm(x, *args) or _aten.native_batch_norm(x, *args)), x.new_empty(0, dtype=torch.uint8))
 
@@ -85,7 +89,7 @@ SPLITS: dict[str, Callable[..., Any]] = {
     "addmv": _product(torch.mv),
     "baddbmm": _product(torch.bmm),
     "native_batch_norm": _batch_norm,
-    "_native_batch_norm_legit_no_training": lambda *args: _batch_norm(*args[:5], False, *args[5:]),
+    "_native_batch_norm_legit_no_training": _inference_batch_norm,
     "cudnn_batch_norm": _cudnn_batch_norm,
     "miopen_batch_norm": _batch_norm,
     "native_layer_norm": _layer_norm,
