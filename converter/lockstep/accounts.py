@@ -66,25 +66,43 @@ class Accounts:
         is_new = not probe.exercised.isdisjoint(self._untried(filling))
         return is_new or bool(self._partial(filling) or self._overlooked(filling))
 
-    def match(self, filling: Filling) -> Match:
+    def stored_integers(self) -> dict[str, Entry]:
+        """For the model's tables of whole numbers: the file's of that name, or its only one of that shape."""
+        constants = (value.constant for op in self._graph.ops for value in op.inputs if value.constant)
+        names = {name for entry in constants if not entry.tensor.dtype.is_float for name in entry.sources}
+        found = {}
+        for key, (slot, *_) in self._live.survey.parameters.items():
+            if slot.dtype.is_float or np.prod(slot.shape) < 2:
+                continue
+            alike = [
+                t
+                for name in names
+                if (t := self._model.tensors[name]).shape == slot.shape and not t.dtype.is_float
+            ]
+            named = [tensor for tensor in alike if f".{tensor.name}".endswith(f".{key}")] or alike
+            own = self._live.value(key)
+            if len(named) == 1 and not np.array_equal(named[0].numpy(), own):
+                found[key] = steps.cast(steps.stored(named[0]), slot.dtype)
+        return found
+
+    def match(self, filling: Filling, integers: Mapping[str, Entry]) -> Match:
         """Raises MatchError if a parameter has no value, or a weight no place."""
         if problems := list(self._problems(filling)):
             raise MatchError(*problems)
         entries, kept = {}, {}
         for key, slot in filling.slots.items():
             pieces = filling.pieces.get(key, [])
-            if not filling.is_complete(key) or pieces[0].is_kept:
+            if key in integers:
+                pieces, self._evidence[key] = [Piece(integers[key])], "the models agree with these numbers"
+            elif not filling.is_complete(key) or pieces[0].is_kept:
                 kept[key] = self._why_kept(key, slot, bool(pieces) and not pieces[0].is_kept)
                 pieces = [
                     *(piece for piece in pieces if not piece.is_kept),
                     Piece(steps.from_array(self._live.value(key))),
                 ]
             entries[key] = self._tidied(whole(joined(pieces)), slot)
-        left_out = {
-            name: self._why_left_out(name)
-            for name in self._model.weights
-            if name not in self._placed(filling)
-        }
+        placed = {name for entry in entries.values() for name in entry.sources}
+        left_out = {name: self._why_left_out(name) for name in self._model.weights if name not in placed}
         return Match(
             self._live.layout,
             entries,
@@ -110,19 +128,9 @@ class Accounts:
     def _is_allowed(self, key: str) -> bool:
         return bool(self._allow_missing) and is_allowed(key, self._allow_missing)
 
-    def _placed(self, filling: Filling) -> set[str]:
-        if self._last_placed[0] is not filling:
-            names = {
-                name for pieces in filling.pieces.values() for piece in pieces for name in piece.entry.sources
-            }
-            self._last_placed = filling, names
-        return self._last_placed[1]
-
-    _last_placed: tuple[Filling | None, set[str]] = None, set()
-
     def _untried(self, filling: Filling) -> list[str]:
         """The weights that no run has read, other than copies of those that one did read."""
-        done = self._exercised | self._placed(filling) | self._dropped()
+        done = self._exercised | filling.sources() | self._dropped()
         names = [name for name, size in self._weights.items() if size > 1 and name not in done]
         sizes = {self._weights[name] for name in names}
         twins = {self._content(name) for name in done if self._weights.get(name) in sizes}
@@ -146,7 +154,7 @@ class Accounts:
     def _overlooked(self, filling: Filling) -> list[str]:
         """Weights without a place that would fit a parameter which the model did not read."""
         sizes = {int(np.prod(filling.slots[key].shape)) for key in self._unread(filling)} - {1}
-        done = self._placed(filling) | self._dropped()
+        done = filling.sources() | self._dropped()
         return [
             n
             for n, size in self._weights.items()

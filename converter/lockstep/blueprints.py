@@ -190,7 +190,7 @@ class Designer:
         rows = self._site.rows
         picks = np.arange(rows) if blueprint.picks is None else blueprint.picks
         starts = [self._site.node.output, *(kernel.site.node.output for kernel in blueprint.kernels)]
-        shapes = (var.shape for start in starts for node in cuts.following(start) for var in node.outputs)
+        shapes = (shape for start in starts for shape in cuts.later_shapes(start))
         lengths = (n for shape in shapes for length in shape for n in (length, length * length))
         factors = (
             length for length in (*lengths, *_SHUFFLED_PIXELS) if 1 < length < rows and rows % length == 0

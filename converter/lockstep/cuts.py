@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -12,7 +13,7 @@ from converter.lockstep.inversion import short
 from converter.lockstep.replay import Replay, ReplayError
 from converter.lockstep.sites import Site
 from converter.lockstep.tape import MOVING, REARRANGING, Kind, Node, Role, Tape, Var
-from converter.tensor import Array
+from converter.tensor import Array, Shape
 
 _FARTHEST = 64
 _ARITHMETIC = (Kind.ADD, Kind.SUBTRACT, Kind.MULTIPLY, Kind.DIVIDE)
@@ -45,6 +46,15 @@ def following(var: Var) -> list[Node]:
                 found.append(node)
                 waiting += node.outputs
     return found
+
+
+def later_shapes(var: Var) -> Iterator[Shape]:
+    """The shapes that all of its elements take on, up to the next layer."""
+    waiting = [var]
+    for value in islice(waiting, _FARTHEST):
+        yield value.shape
+        made = (output for node in value.readers if not node.is_layer for output in node.outputs)
+        waiting += [output for output in made if output.size == var.size and output not in waiting]
 
 
 def _cutting(var: Var) -> list[Node]:

@@ -101,6 +101,9 @@ class Filling:
         told = [own >= 0 for own in places if own is not None]
         return 0 if len(told) < len(places) else int((~np.logical_or.reduce(told)).sum())
 
+    def sources(self) -> set[str]:
+        return {name for pieces in self.pieces.values() for piece in pieces for name in piece.entry.sources}
+
     def free(self, weight: Var) -> list[Var]:
         return [var for var in parameters_of(weight) if var.key not in self._complete]
 

@@ -11,6 +11,7 @@ from converter.lockstep.filling import Pieces
 from converter.mapping.config import Config
 from converter.mapping.layout import Layout
 from converter.mapping.match import Match
+from converter.mapping.rules import RuleIndex
 from converter.mapping.templates import complete_plan, pinned_sources
 from converter.proof.live import LiveModel
 from converter.reader import Model
@@ -67,7 +68,8 @@ class Pins:
                 known = suggestion(path, self._live.survey.modules)
                 raise ConfigError(f"{self._config.where}: {self._live.label} has no layer {path!r}{known}")
             by_key |= {key: by_key.get(key, frozenset()) | sources for key in keys}
-        return by_key, dropped
+        rules = RuleIndex([rule for rule in self._config.rules if rule.drop])
+        return by_key, dropped | frozenset(filter(rules.first, self._model.weights))
 
     def dropped(self) -> frozenset[str]:
         return self._pinned[1]

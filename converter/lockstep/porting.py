@@ -1,36 +1,33 @@
-"""Finds inputs that both models take, searches on them, and proves the result on others."""
+"""Searches on the first inputs that both models take, and proves the result on others."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
+from types import MappingProxyType
 
 import numpy as np
 
-from converter.errors import MatchError, ModelError, WeightportError
-from converter.graph import Value, build_graph
+from converter.errors import MatchError, WeightportError
+from converter.graph import build_graph
 from converter.lockstep.accounts import Accounts
 from converter.lockstep.cells import Cells
-from converter.lockstep.filling import Filling, floats
+from converter.lockstep.filling import Filling
 from converter.lockstep.pins import Pins
-from converter.lockstep.probe import Probe
 from converter.lockstep.refusals import Explainer
 from converter.lockstep.replay import Replay
+from converter.lockstep.runs import Run, Runner
 from converter.lockstep.search import MOST_TRIES, Hooks, Search, Stuck
-from converter.lockstep.spots import Map
-from converter.lockstep.tape import Tape, Tracer
-from converter.lockstep.ties import tied_replacements
+from converter.lockstep.tape import Tape
 from converter.lockstep.turn import Stage
 from converter.mapping.config import Config
 from converter.mapping.layout import Layout
 from converter.mapping.match import Match
-from converter.proof.failures import run_error
-from converter.proof.inputs import Feed, Trial, branch_feeds, candidate_feeds, fresh_feed, rescaled_feeds
+from converter.proof.inputs import Feed, Trial, branch_feeds, fresh_feed, rescaled_feeds
 from converter.proof.live import LiveModel
-from converter.proof.outputs import aligned, errors_of, output_pairings, scale_of
+from converter.proof.outputs import aligned, errors_of, scale_of
 from converter.proof.proving import may_move, prove
 from converter.proof.reference import Reference
 from converter.reader import Model
@@ -38,17 +35,9 @@ from converter.tensor import Entry
 
 # How far apart two fingerprints of one value may be: at first, and for a model that magnifies rounding.
 _TOLERANCES = (2e-4, 5e-3)
-_MOST_SEARCHES = 4
 _MOST_ROUNDS = 12
-
-
-class _Run(NamedTuple):
-    """Both models on one feed. `pairings` are the ways to give each ONNX output one of the model's."""
-
-    feed: Feed
-    onnx: Map
-    tape: Tape
-    pairings: list[dict[str, str]]
+# A feed on which the port must be proved, with the pairing of its outputs.
+_Proof = tuple[Feed, Mapping[str, str]]
 
 
 def port(
@@ -85,91 +74,45 @@ class _Porting:
         progress: Callable[[int, int], object] | None,
     ) -> None:
         self._live, self._reference, self._trial = live, reference, trial
-        self._tracer: Tracer = live.tracer()
+        self._runner = Runner(live, reference, trial)
         self._pins = Pins(reference.model, config, layout, live)
         self._cells = Cells(reference.model, reference.graph, layout)
         self._accounts = Accounts(live, reference, allow_missing, self._pins.dropped, bool(trial.inputs))
         self._progress = progress or (lambda done, total: None)
-        self._replaced: dict[Value, Entry] = {}
-        self._proofs: list[tuple[Feed, Mapping[str, str]]] = []
 
     def port(self, keep: bool) -> Match:
-        refusals: list[Stuck] = []
-        for run in islice(self._runs(), _MOST_SEARCHES):
-            if not refusals and (stated := self._pins.stated_port()):
-                self._proofs = [(run.feed, run.pairings[0])]
-                with suppress(MatchError):
-                    return self._proved(stated, keep)
-            self._proofs = []
-            try:
-                filling = self._search(run, None)
-            except Stuck as stuck:
-                refusals.append(stuck)
-                continue
-            feed = run.feed
-            del run
-            return self._proved(self._accounts.match(self._with_other_branches(feed, filling)), keep)
-        raise _refusal(max(refusals, key=lambda stuck: stuck.number))
-
-    def _runs(self) -> Iterator[_Run]:
-        """On the first inputs that both models take, in each arrangement that the user's takes."""
-        failures: dict[type, WeightportError] = {}
-        probed: tuple[object, Map | None] = None, None
-        has_run = False
-        for feed in candidate_feeds(self._reference, self._live, self._trial):
-            if has_run and feed.onnx is not probed[0]:
-                return
-            try:
-                if feed.onnx is not probed[0]:
-                    probed = feed.onnx, None
-                    probed = feed.onnx, self._probe(feed)
-                runs = [self._run(feed, probed[1])] if probed[1] else []
-            except WeightportError as failure:
-                failures.setdefault(type(failure), failure)
-                continue
-            has_run = has_run or bool(runs)
-            while runs:
-                yield runs.pop()
-        if not has_run:
-            # The failure that came furthest: at the outputs, in the user's model, or in onnxruntime.
-            raise min(
-                failures.values(), key=lambda f: (not isinstance(f, MatchError), isinstance(f, ModelError))
-            )
-
-    def _probe(self, feed: Feed) -> Map:
-        reference = self._reference
-        probe = Probe(reference.graph, reference.model.tensors, feed.onnx, self._replaced)
-        outputs = (probe.array(var) for var in probe.tape.outputs.values() if var.is_float)
-        if any(np.isnan(array).any() for array in outputs):
-            raise ModelError(
-                f"{reference.model.label}: it gives NaN on the trial inputs; give others with --inputs"
-            )
-        return Map(probe)
-
-    def _run(self, feed: Feed, onnx: Map) -> _Run:
-        self._live.build(feed)
-        tape = self._trace(feed)
-        if not self._replaced and (tied := tied_replacements(self._reference.graph, tape)):
-            self._replaced = tied
-            self._reference.replaced = {value: floats(entry) for value, entry in tied.items()}
-            onnx = self._probe(feed)
-        expected = {name: array.shape for name, array in onnx.probe.outputs.items()}
-        actual = {place: var.shape for place, var in tape.outputs.items()}
-        first, *others = output_pairings(expected, actual, self._trial, may_move(self._live, feed))
-        places = list(actual)
-        # Outputs that changed places would be another function.
-        in_order = (each for each in others if sorted(each.values(), key=places.index) == list(each.values()))
-        return _Run(feed, onnx, tape, [first, *in_order])
-
-    def _trace(self, feed: Feed) -> Tape:
         try:
-            return self._tracer.trace(feed.ported)
-        except (WeightportError, MemoryError):
-            raise
-        except Exception as error:  # The user's code may raise anything.
-            raise run_error(self._live.label, feed.ported, error) from error
+            return self._port(keep)
+        except Stuck as stuck:
+            # Whole numbers are the model's own, unless it fails with them and the file has others.
+            if stored := self._accounts.stored_integers():
+                with suppress(Stuck), self._live.borrowing({k: e.tensor for k, e in stored.items()}) as loan:
+                    match = self._port(keep, stored)
+                    loan.is_kept = keep
+                    return match
+            bound = f"the search stopped at its bound of {MOST_TRIES} tries without getting further"
+            raise MatchError(*stuck.problems, *([bound] if stuck.is_cut_short else [])) from None
 
-    def _search(self, run: _Run, earlier: Filling | None) -> Filling:
+    def _port(self, keep: bool, integers: Mapping[str, Entry] = MappingProxyType({})) -> Match:
+        refusals: list[Stuck] = []
+        with closing(self._runner.first_runs()) as runs:
+            for run in runs:
+                if not refusals and not run.misfit and (stated := self._pins.stated_port()):
+                    with suppress(MatchError):
+                        return self._proved(stated, [(run.feed, run.pairings[0])], keep)
+                try:
+                    filling, pairing = self._search(run, None)
+                    break
+                except Stuck as stuck:
+                    refusals.append(stuck)
+            else:
+                raise max(refusals, key=lambda stuck: stuck.number)
+        proofs = [(run.feed, pairing)]
+        del run  # Its values would otherwise stay in memory beside the proof's.
+        filling = self._with_other_branches(filling, proofs)
+        return self._proved(self._accounts.match(filling, integers), proofs, keep)
+
+    def _search(self, run: Run, earlier: Filling | None) -> tuple[Filling, Mapping[str, str]]:
         """Raises Stuck."""
         refusals = []
         for tolerance in _TOLERANCES:
@@ -189,10 +132,13 @@ class _Porting:
                 except Stuck as stuck:
                     refusals.append(stuck)
                     continue
+                if run.misfit:
+                    raise Stuck(0, list(run.misfit), False)
                 self._accounts.note(run.onnx.probe, run.tape, search.choices.made)
-                self._proofs.append((run.feed, pairing))
-                return filling
-        raise max(refusals, key=lambda stuck: stuck.number)
+                return filling, pairing
+        furthest = max(refusals, key=lambda stuck: stuck.number)
+        furthest.problems += run.misfit
+        raise furthest
 
     def _agrees(self, stage: Stage, feed: Feed, pairing: Mapping[str, str], place: str) -> bool:
         """Loosely, but element by element. The proof is the strict judge."""
@@ -208,34 +154,30 @@ class _Porting:
 
     def _retrace(self, feed: Feed, filling: Filling) -> Tape:
         with self._live.borrowing({key: filling.array(key) for key in filling.pieces}):
-            return self._trace(feed)
+            return self._runner.trace(feed)
 
-    def _with_other_branches(self, first: Feed, filling: Filling) -> Filling:
+    def _with_other_branches(self, filling: Filling, proofs: list[_Proof]) -> Filling:
         """Runs on further inputs for as long as they reach weights that have no place yet."""
-        for feed in islice(branch_feeds(self._reference, self._trial, first), _MOST_ROUNDS):
+        for feed in islice(branch_feeds(self._reference, self._trial, proofs[0][0]), _MOST_ROUNDS):
             if not self._accounts.wants_more(filling):
                 break
             try:
-                onnx = self._probe(feed)
+                onnx = self._runner.probe(feed)
                 if self._accounts.may_gain_from(onnx.probe, filling):
-                    filling = self._search(self._run(feed, onnx), filling)
+                    filling, pairing = self._search(self._runner.run(feed, onnx), filling)
+                    proofs.append((feed, pairing))
             except Stuck as stuck:
                 self._accounts.note_failure(stuck.problems)
             except WeightportError:
                 continue
         return filling
 
-    def _proved(self, match: Match, keep: bool) -> Match:
-        tensors = {
-            key: entry.tensor
-            for key, entry in match.entries.items()
-            if key not in match.kept or entry.sources
-        }
-        with self._live.borrowing(tensors) as loan:
-            for feed, pairing in self._proofs:
+    def _proved(self, match: Match, proofs: Sequence[_Proof], keep: bool) -> Match:
+        changed = (key for key, entry in match.entries.items() if key not in match.kept or entry.sources)
+        with self._live.borrowing({key: match.entries[key].tensor for key in changed}) as loan:
+            for feed, pairing in proofs:
                 self._prove(fresh_feed(self._reference, self._trial, feed, 1), pairing)
-            if keep:
-                loan.keep()
+            loan.is_kept = keep
         return match._replace(proved=True)
 
     def _prove(self, feed: Feed, pairing: Mapping[str, str]) -> None:
@@ -246,8 +188,3 @@ class _Porting:
         if not result:
             _, *lines = str(result).splitlines()
             raise MatchError("\n".join(["every weight found a place, but the proof failed:", *lines]))
-
-
-def _refusal(stuck: Stuck) -> MatchError:
-    bound = [f"the search stopped at its bound of {MOST_TRIES} tries in each manner without getting further"]
-    return MatchError(*stuck.problems, *(bound if stuck.is_cut_short else ()))

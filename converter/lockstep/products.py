@@ -11,6 +11,7 @@ import numpy as np
 from converter.lockstep.blueprints import Blueprint, Designer, Kernel, kernels
 from converter.lockstep.filling import floats, widened
 from converter.lockstep.fingerprints import Fingerprint, fingerprint
+from converter.lockstep.folding import Fold, folds
 from converter.lockstep.inversion import short
 from converter.lockstep.permutations import agree, find_permutation, signatures, swapped
 from converter.lockstep.picking import picked
@@ -44,6 +45,10 @@ def _variants(
         yield ("window", at), partial(_attempt, turn, blueprint, columns)
     for at, variant in enumerate(designer.scalings(blueprint)):
         yield ("scaled", at), partial(_attempt, turn, variant)
+    if blueprint.picks is None:
+        (kernel,) = blueprint.kernels
+        for at, fold in enumerate(folds(turn.stage.onnx, kernel.site.node.output, kernel.rows)):
+            yield ("folded", at), partial(_folded, turn, blueprint, fold)
     siblings = [site for site in turn.direct if site.family is Family.PRODUCT]
     if not _sibling_rotation(turn):
         for rotation, variant in designer.rotations(blueprint).items():
@@ -51,6 +56,16 @@ def _variants(
     if len(siblings) < 2 and len(designer.own_groups) == 1:
         for at, variant in enumerate(designer.unflattenings(blueprint)):
             yield ("unflattened", at), partial(_attempt, turn, variant)
+
+
+def _folded(turn: Turn, blueprint: Blueprint, fold: Fold) -> Outcome | None:
+    if (outcome := _attempt(turn, blueprint)) is None:
+        return None
+    kernel = steps.reshape(widened(blueprint.entry()), [turn.site.rows, -1])
+    entry = _as_weight(turn.site, steps.scale(kernel, steps.reshape(fold.scale, [-1, 1])), None)
+    if (pieces := turn.solved(turn.site.weight, entry, ())) is None:
+        return None
+    return outcome._replace(pieces=pieces, spot=Spot((fold.end,), True, owed=fold.shift), results=None)
 
 
 def _sibling_rotation(turn: Turn) -> Hashable:

@@ -143,8 +143,6 @@ class Explainer:
 
         behind = upstream(ours, is_ours_alone)
         own = [var.node for var in behind if var.node and var.role is Role.ACTIVATION and not shared[var]]
-        if not own:
-            return
         twins = {twin for var in behind for twin in shared.get(var) or self._twins(var)}
         depth = max((var.depth for var in twins), default=0)
 
@@ -152,13 +150,15 @@ class Explainer:
             return var.role is Role.ACTIVATION and var not in twins and var.depth >= depth
 
         others = [var.node for var in upstream(theirs, is_theirs_alone) if var.node and is_theirs_alone(var)]
-        first = min(own, key=lambda node: node.index)
+        if _steps(own) == _steps(others) == "nothing":
+            return
+        first = min(own, key=lambda node: node.index).inputs if own else ours
         last = next(self._layers_before(first), None)
         place = f"after {last!r}" if last else "before the first layer"
         yield f"{place}, the ONNX model applies {_steps(others)}, and yours applies {_steps(own)}; {_CHECK}"
 
-    def _layers_before(self, node: Node) -> Iterator[str]:
-        nodes = [var.node for var in upstream(node.inputs, lambda v: v.role is Role.ACTIVATION) if var.node]
+    def _layers_before(self, values: Sequence[Var]) -> Iterator[str]:
+        nodes = [var.node for var in upstream(values, lambda v: v.role is Role.ACTIVATION) if var.node]
         for earlier in sorted(nodes, key=lambda each: -each.index):
             keys = (
                 var.key

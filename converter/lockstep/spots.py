@@ -11,7 +11,7 @@ from converter.lockstep.probe import Probe
 from converter.lockstep.replay import Replay
 from converter.lockstep.sites import FAMILIES, Family, Site, sites_of, table_of
 from converter.lockstep.tape import MOVING, REARRANGING, Kind, Node, Role, Var
-from converter.tensor import Array
+from converter.tensor import Array, Entry
 
 _MOST_VALUES = 16
 _FARTHEST = 400
@@ -33,11 +33,15 @@ class Arrangement(NamedTuple):
 
 
 class Spot(NamedTuple):
-    """An exact spot holds the same numbers as its `values`. Any other lies somewhere after them."""
+    """An exact spot holds the same numbers as its `values`. Any other lies somewhere after them.
+
+    `owed` is a bias that must be added before it does.
+    """
 
     values: tuple[Var, ...] = ()
     is_exact: bool = False
     arrangement: Arrangement | None = None
+    owed: Entry | None = None
 
     @property
     def depth(self) -> int:

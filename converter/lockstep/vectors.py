@@ -36,6 +36,9 @@ def vector_options(turn: Turn) -> Iterator[Option]:
         yield Option("joined", partial(_joined, turn, arrangement))
         if not is_lenient:
             return
+    if turn.spot.owed and site.family is Family.SHIFT and size == turn.spot.owed.tensor.size:
+        yield Option("owed", partial(_owed, turn, turn.spot.owed))
+        return
     direct = [offer for offer in _ranked(turn, turn.direct) if _is_alike(site, offer) and _fits(turn, offer)]
     turn.rivals |= {Claim(offer) for offer in direct if offer.data[:1] == direct[0].data[:1]}
     turn.rivals = set({claim.site.node.origin: claim for claim in turn.rivals}.values())
@@ -47,7 +50,9 @@ def vector_options(turn: Turn) -> Iterator[Option]:
             Option(("aligned", at), partial(_aligned, turn, offer)) for at, offer in enumerate(direct)
         )
     yield from idle if defers else ()
-    yield from _taking(turn, "direct", direct, is_lenient)
+    # A batch norm offers several routes, and the first fits the parameters best.
+    firsts = list({offer.node.origin: offer for offer in direct[::-1]}.values())[::-1]
+    yield from _taking(turn, "direct", direct if is_lenient else firsts, is_lenient)
     is_settled = turn.spot.is_exact and bool(direct or (idle and len(squeezed(core(site.weight).shape)) < 2))
     yield from idle if is_settled and not defers and (is_lenient or not direct) else ()
     if is_lenient or not is_settled:
@@ -234,6 +239,15 @@ def _neutral(turn: Turn) -> Outcome | None:
     return Outcome(
         pieces, "the file has no such step", spot=turn.spot if is_unchanged else None, results=results
     )
+
+
+def _owed(turn: Turn, bias: Entry) -> Outcome | None:
+    weight = core(turn.site.weight)
+    entry = steps.reshape(steps.scale(bias, -1) if turn.site.is_inverse else bias, weight.shape)
+    pieces = turn.solved(weight, entry, ())
+    return (
+        pieces and Outcome(pieces, "the steps after its layer, folded", spot=turn.spot._replace(owed=None))
+    ) or None
 
 
 def _joined(turn: Turn, arrangement: Arrangement) -> Outcome | None:

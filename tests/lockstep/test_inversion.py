@@ -138,7 +138,7 @@ def test_a_bias_table_behind_an_index(folding):
 
     def net():
         return Net(
-            lambda m, x: (m.fc(x) @ x.mT + m.table[index].permute(2, 0, 1)).softmax(-1) @ x,
+            lambda m, x: (m.fc(x) @ x.transpose(1, 2) + m.table[index].permute(2, 0, 1)).softmax(-1) @ x,
             fc=square(),
             table=vector(9, 2),
         )

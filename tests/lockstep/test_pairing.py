@@ -160,10 +160,12 @@ def test_a_concat_in_the_other_order():
 
 def test_a_depthwise_conv_as_shifted_products():
     def shifted(m, x):
-        return m.last(sum(x[..., at : at + 4] * m.taps[at, :, None] for at in range(3)).mT)
+        return m.last(sum(x[..., at : at + 4] * m.taps[at, :, None] for at in range(3)).transpose(1, 2))
 
     conv = Net(
-        lambda m, x: m.last(m.conv(x).mT), conv=nn.Conv1d(5, 5, 3, groups=5, bias=False), last=nn.Linear(5, 2)
+        lambda m, x: m.last(m.conv(x).transpose(1, 2)),
+        conv=nn.Conv1d(5, 5, 3, groups=5, bias=False),
+        last=nn.Linear(5, 2),
     )
     Export(conv, TOKENS).into(Net(shifted, taps=vector(3, 5), last=nn.Linear(5, 2)))
 
@@ -202,3 +204,12 @@ def test_a_scripted_model_and_one_in_inference_mode():
     source = Export(net(), IMAGES)
     source.exactly_into(torch.jit.script(net()))
     source.into(Net(torch.inference_mode()(lambda m, x: m.inner(x)), inner=net()))
+
+
+def test_a_table_of_whole_numbers_is_taken_from_the_file():
+    def net(order):
+        model = Net(lambda m, x: m.fc(x) + x[:, m.order], fc=square())
+        model.register_buffer("order", torch.tensor(order))
+        return model
+
+    Export(net([3, 1, 0, 5, 2, 4]), VECTORS).exactly_into(net([0, 1, 2, 3, 4, 5]))

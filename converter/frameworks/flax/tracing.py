@@ -51,10 +51,18 @@ class Tracer:
     def trace(self, inputs: Mapping[str, Array]) -> Tape:
         live, tape = self._live, Tape(jnp.asarray, np.asarray)
         slots = {key: each.slot for key, each in live.survey.parameters.items() if each.slot.dtype.is_float}
-        tensors, places = live.to_tensors(inputs), list[str]()
+        # Flags and rates stay plain values, so that the model's code may branch on them.
+        settings = {
+            name: array
+            for name, array in inputs.items()
+            if array.size == 1 and array.ndim < 2 and array.dtype.kind != "f"
+        }
+        tensors = live.to_tensors({name: array for name, array in inputs.items() if name not in settings})
+        places = list[str]()
 
         def forward(state: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
-            results = live.results(live.call(dict(zip(tensors, arrays)), dict(zip(slots, state))))
+            given = {**inputs, **dict(zip(tensors, arrays))}
+            results = live.results(live.call(given, dict(zip(slots, state))))
             places[:] = results
             return list(results.values())
 

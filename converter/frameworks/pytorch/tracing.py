@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cache
@@ -67,6 +68,8 @@ def record(live: LiveModel, inputs: Mapping[str, Array], parameters: Mapping[str
         torch.backends.mha.set_fastpath_enabled(False)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
+        if "torch._dynamo" in sys.modules:
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(replaced(torch.Tensor, "tolist", mode.guarding(torch.Tensor.tolist)))
         with mode:
             results = live.results(live.call(tensors))
