@@ -79,7 +79,9 @@ def find_layers(
     graph, traces, named = build_graph(model, input_shapes), Traces(model), set(named)
     found = sorted(_recognise(graph), key=lambda use: use.ops[0].index)
     uses = [
-        use for use in found if use.layer.tensors and (not named or leaves_named_weights_alone(use, named))
+        use
+        for use in found
+        if use.layer.tensors and (not named or leaves_named_weights_alone(use, named, graph))
     ]
     network = Network(graph, uses, model.weights, traces)
     inside = {op for use in uses for op in use.ops}

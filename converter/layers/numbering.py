@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
+from converter.graph import FloatGraph
 from converter.layers.kinds import Found
 
 _FIRST_NODES = frozenset(
@@ -39,7 +40,7 @@ def in_numbering_order(uses: Iterable[Found]) -> list[Found]:
     return sorted(uses, key=is_late)
 
 
-def leaves_named_weights_alone(use: Found, named: Container[str]) -> bool:
+def leaves_named_weights_alone(use: Found, named: Container[str], graph: FloatGraph) -> bool:
     """A config that names a weight which used to be outside any layer still means just that weight.
 
     A bias that came late is given up for it. Returns false if the whole layer must be.
@@ -47,10 +48,14 @@ def leaves_named_weights_alone(use: Found, named: Container[str]) -> bool:
     tensors = use.layer.tensors
     roles = {role for role, entry in tensors.items() if any(source in named for source in entry.sources)}
     if is_late(use):
-        # Codes were never right as they were.
-        return not roles or any(step.op == "dequantize" for role in roles for step in tensors[role].history)
+        # Codes that have a float form only in their layer would leave as they are.
+        return not roles or any(
+            tensors[role].sources[0] in graph.rearranged and tensors[role].sources[0] not in graph.dequantized
+            for role in roles
+        )
     if roles & use.late_roles:
         del tensors["bias"], use.aliases["bias"]
+        use.late_roles.clear()
         use.ops.pop()
         use.output = use.ops[-1].output
     return True

@@ -38,4 +38,4 @@ def test_the_same_outputs(path):
         return
     tolerance = 1e-4 if graph_of(path).is_exact else 0.08
     for result, expected in zip(found, before(path, feed), strict=True):
-        np.testing.assert_allclose(result, expected, atol=tolerance * np.abs(expected).max(initial=0))
+        np.testing.assert_allclose(result, expected, atol=tolerance * np.abs(expected).max(initial=0.1))

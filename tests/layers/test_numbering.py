@@ -76,3 +76,18 @@ def test_a_packed_bias_goes_to_its_three_layers():
         "v.weight",
         "all",
     ]
+
+
+def test_a_layer_that_gives_its_bias_back_keeps_its_position():
+    graph = Graph(1, 2, 4)
+    parts = [graph.node("MatMul", "x", graph.weight(f"{name}.weight", 4, 4)) for name in "qkv"]
+    y = graph.node("MultiHeadAttention", *parts, graph.weight("qkv_bias", 12), num_heads=2, domain=RUNTIME)
+    graph.node("MatMul", y, graph.weight("out.weight", 4, 4))
+    found = sources(graph.plan(config={"layers": {"MatMul#0": "first", "qkv_bias": "all"}}))
+    assert found["first.weight"] == "q.weight"
+
+
+def test_codes_that_a_config_names_keep_their_key_and_become_floats():
+    graph = mixed()
+    found = arrays(graph.plan(config={"layers": {"coded.weight": "table"}}))
+    assert_close(found["table"], graph.arrays["coded.weight"] * 0.1)
