@@ -113,7 +113,9 @@ def judge(
 ) -> tuple[list[OutputCheck], bool]:
     """The checks, and whether rounding is all that keeps them from passing. Measures only if it must."""
     checks = {name: each.check() for name, each in comparisons.items()}
-    doubtful = {name: comparisons[name] for name, check in checks.items() if not check.passed}
+    doubtful = {
+        name: comparisons[name] for name, check in checks.items() if not (check.passed or check.is_missing)
+    }
     if not doubtful or any(math.isinf(checks[name].error) for name in doubtful):
         return list(checks.values()), False
     precision, spread = measure({name: each.wanted for name, each in doubtful.items()})
@@ -130,7 +132,7 @@ def judge(
             each.allow(allowed[name])
             checks[name] = each.check()
             is_wrong |= excess[name] > 1
-    return list(checks.values()), not is_wrong and not all(check.passed for check in checks.values())
+    return list(checks.values()), not is_wrong and not all(checks[name].passed for name in doubtful)
 
 
 def _problem(wanted: Array, got: Array | None, fits: bool) -> str | None:

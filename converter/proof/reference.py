@@ -83,7 +83,7 @@ class Reference:
         return Session(graph, graph.main.ops, outputs, dict(self.replaced))
 
     def outputs_of(self, session: Session, feed: Mapping[str, Array]) -> dict[str, Array]:
-        return self._named(self._results(session, feed))
+        return self._named(self.results(session, feed))
 
     def inner_values(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """The inputs, and every numeric value of the main graph that depends on them, by name."""
@@ -91,14 +91,14 @@ class Reference:
         for op in self.graph.main.ops:
             if any(value in computed for value in op.reads()):
                 computed |= dict.fromkeys(value for value in op.outputs if value.name)
-        results = self._results(self.session(self.graph, list(computed)), feed)
+        results = self.results(self.session(self.graph, list(computed)), feed)
         return {value.name: array for value, array in zip(computed, results) if _is_real_array(array)}
 
     def close(self) -> None:
         """Free the sessions. Another run makes them anew."""
         self._file = self._session = self._last = None
 
-    def _results(self, session: Session, feed: Mapping[str, Array]) -> list[Any]:
+    def results(self, session: Session, feed: Mapping[str, Array]) -> list[Any]:
         try:
             return session.run({value: feed[value.name] for value in self.graph.inputs})
         except ModelError as error:

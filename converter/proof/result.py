@@ -83,8 +83,9 @@ class Verification(NamedTuple):
         if self.unstable:
             yield "On these inputs, rounding alone changes the ONNX model's output by more than is allowed."
             yield "Give it inputs in the range that it was trained on, with --inputs."
-        elif self.only_lacks_outputs:
-            yield f"Return the rest too; or {advice_on_outputs([each.name for each in self.outputs if each.passed])}"
+        elif any(output.is_missing for output in self.outputs) and not self.divergence:
+            advice = advice_on_outputs([output.name for output in self.outputs if output.passed])
+            yield f"Return every output; or, {advice}"
         elif self.divergence:
             path, node, cause = self.divergence
             counterpart = f" (ONNX node {node!r})" if node else ""

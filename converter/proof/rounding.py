@@ -6,41 +6,21 @@ The noise is `GAIN` times as large as rounding's, so that near ties show and flo
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from math import prod
 
 import numpy as np
 
 from converter.errors import ModelError
-from converter.graph import MALFORMED, Op, Value
-from converter.graph.op_types import CONVOLUTIONS, REDUCTIONS
+from converter.graph import Op, Value
 from converter.graph.writing import Writer
 from converter.proof.outputs import errors_of
 from converter.proof.precision import FLOAT32, Precision
 from converter.proof.reference import Reference
 from converter.proof.rewriting import rewritten
-from converter.tensor import Array
+from converter.proof.sums import NORMS, PRODUCTS, SHORT_SUM, SUMS, summed_shapes, summing_unit
+from converter.tensor import Array, Shape
 
 GAIN = 3
 
-_PRODUCTS = {*CONVOLUTIONS, "MatMul", "Gemm", "Einsum", "LSTM", "GRU", "RNN", "Attention", "DFT", "STFT"}
-_NORMS = {
-    *(
-        f"{kind}Normalization"
-        for kind in ("Batch", "Layer", "Instance", "Group", "RMS", "Lp", "MeanVariance")
-    ),
-    "LRN",
-}
-_LAST_AXIS_NORMS = {"LayerNormalization", "RMSNormalization", "LpNormalization"}
-_SUMS = {
-    "ReduceMean",
-    "ReduceSum",
-    "ReduceL2",
-    "ReduceSumSquare",
-    "AveragePool",
-    "GlobalAveragePool",
-    "CumSum",
-}
 _STEEP = {"Sin", "Cos", "Tan", "Exp", "Log"}
 _SAMPLERS = {"Resize", "GridSample"}
 # Kernels approximate these, with an error that does not shrink with the result.
@@ -54,10 +34,6 @@ _NOT_FLOAT = {
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "CastLike"),
 }
 _FLOAT_CODES = (1, 10, 11, 16)
-# The error of a float32 sum, in rounding units: this many, and more as the sum gets longer.
-_SUM_UNITS = 4
-# Past about this many terms, a running total rounds each new one the same way.
-_LONG_SUM = 10_000
 
 
 class Spread:
@@ -71,7 +47,7 @@ class Spread:
         expected: Mapping[str, Array],
     ) -> None:
         self._reference, self._feed, self._expected = reference, feed, expected
-        graph = rewritten(reference.graph, _Injector(reference, precision))
+        graph = rewritten(reference.graph, _Injector(reference, precision, summed_shapes(reference, feed)))
         self._session = reference.session(graph, graph.outputs)
         self._squares = {name: np.zeros(array.shape) for name, array in expected.items()}
         self.runs = 0
@@ -99,8 +75,8 @@ class Spread:
 class _Injector:
     """Leaves alone what is exact in any arithmetic, such as masks, and sizes worked out in floats."""
 
-    def __init__(self, reference: Reference, precision: Precision) -> None:
-        self._precision = precision
+    def __init__(self, reference: Reference, precision: Precision, shapes: Mapping[Value, Shape]) -> None:
+        self._precision, self._shapes = precision, shapes
         declared = zip(reference.graph.inputs, reference.model.inputs)
         self._floats = {value for value, info in declared if info.dtype and info.dtype.is_float}
         self._rounded: set[Value] = set()
@@ -110,10 +86,10 @@ class _Injector:
         kind, varying = op.type, [value for value in op.inputs if value and not value.constant]
         weights = [value for value in op.inputs if value.constant and value.weight.tensor.dtype.is_float]
         is_table = kind == "Gather" and op.input(0) in weights
-        is_layer = kind in _NORMS or (kind in _PRODUCTS and bool(weights))
+        is_layer = kind in NORMS or (kind in PRODUCTS and bool(weights))
         data = varying[:1] if is_layer else []
         data += [value for value in varying if value in self._floats]
-        is_sum = bool(data) and (is_layer or kind in _PRODUCTS or kind in _SUMS)
+        is_sum = bool(data) and (is_layer or kind in PRODUCTS or kind in SUMS)
         is_rounded = is_table or is_sum or any(value in self._rounded for value in varying)
         if op.bodies:
             self._follow_bodies(op)
@@ -137,10 +113,10 @@ class _Injector:
     def _with_noise(self, op: Op, summed: Sequence[Value], has_weights: bool, is_table: bool) -> list[Op]:
         kind, unit = op.type, self._precision.arithmetic
         add, inputs = Writer(op), list(op.inputs)
-        summing = _summing_unit(op)
+        summing = summing_unit(op, self._shapes.get(op.input(0)))
         # In a product the terms cancel, so its error goes by their sizes and not by the result's.
-        before = summing if kind in _PRODUCTS else _SUM_UNITS * FLOAT32
-        after = summing if summed and kind not in _NORMS else _SUM_UNITS * FLOAT32 * bool(summed)
+        before = summing if kind in PRODUCTS else SHORT_SUM
+        after = summing if summed and kind not in NORMS else SHORT_SUM * bool(summed)
         for at, value in enumerate(inputs):
             if value.constant and has_weights and kind != "Pow":
                 inputs[at] = self._noisy(add, value, self._precision.of_constant(value))
@@ -160,6 +136,12 @@ class _Injector:
             kind == "LayerNormalization" and op.attributes.get("axis", -1) < 0
         ):
             results[0] = add("Add", results[0], self._error_of_statistics(add, op, summing))
+        if kind == "Softmax":
+            # One sum divides a whole row.
+            row = add(
+                "ReduceMax", results[0], axes=(op.attributes.get("axis", -1) if op.opset >= 13 else -1,)
+            )
+            results[0] = add("Mul", results[0], self._around(add, row, 1, summing))
         return add.finish(results)
 
     def _error_of_statistics(self, add: Writer, op: Op, unit: float) -> Value:
@@ -195,26 +177,3 @@ def _gives_floats(op: Op) -> bool:
     if op.type == "Cast":
         return op.attributes.get("to") in _FLOAT_CODES
     return op.type not in _NOT_FLOAT and "Sequence" not in op.type
-
-
-def _summing_unit(op: Op) -> float:
-    terms = _terms(op)
-    if op.type in _PRODUCTS:
-        return float(FLOAT32 * (_SUM_UNITS + terms**0.5 / 4))
-    return float(FLOAT32 * (_SUM_UNITS + terms**0.5 / 8 + min((terms / _LONG_SUM) ** 2, terms / 100)))
-
-
-def _terms(op: Op) -> float:
-    """How many terms each sum has, as far as the shapes tell."""
-    weight, given = op.input(1), op.input(0)
-    if op.type in _PRODUCTS and weight.constant and (shape := weight.weight.tensor.shape):
-        is_stored_by_row = op.type in CONVOLUTIONS or op.attributes.get("transB")
-        return prod(shape[1:]) if is_stored_by_row else shape[-2:][0]
-    dims = given.shape or ()
-    summed = dims[-1:] if op.type in _PRODUCTS or op.type in _LAST_AXIS_NORMS else dims[2:]
-    with suppress(*MALFORMED):
-        if op.type in REDUCTIONS:
-            summed = tuple(dims[axis] for axis in op.setting("axes", 1) or range(len(dims)))
-        elif op.type in ("AveragePool", "BatchNormalization"):
-            summed = op.attributes.get("kernel_shape", ())
-    return prod(dim for dim in summed if isinstance(dim, int))

@@ -73,7 +73,7 @@ def test_an_export_that_runs_only_at_its_traced_length_is_verified(tmp_path):
 
 def test_a_table_of_positions_tells_the_length_before_a_strided_conv(tmp_path):
     table = torch.randn(150, 4)
-    model = nn.Sequential(nn.Conv1d(2, 4, 3, 2, 1), Function(lambda x: x.mT + table))
+    model = nn.Sequential(nn.Conv1d(2, 4, 3, 2, 1), Function(lambda x: x.transpose(1, 2) + table))
     axes = {"input_names": ["x"], "dynamic_axes": {"x": {2: "frames"}}}
     result = converter.verify(exported(tmp_path / "m.onnx", model, torch.ones(1, 2, 300), **axes), model)
     assert (bool(result), result.inputs) == (True, {"x": (1, 2, 300)})
