@@ -29,6 +29,11 @@ REFUSALS = {
         for name in [*LAYOUTS][1:]
     },
     ("aecmos", "flax"): ("hidden bias of the n gate", {"drop": True}),
+    **{
+        ("gtcrn_simple", name): ("no grouped 2-D ConvTranspose", {"variant": "dilated_input"})
+        for name in ("keras", "flax-linen", "mlx")
+    },
+    ("gtcrn_simple", "flax"): ("hidden bias of the n gate", {"drop": True}),
 }
 
 
