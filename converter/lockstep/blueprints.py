@@ -16,7 +16,7 @@ from converter.lockstep.filling import widened
 from converter.lockstep.permutations import swapped
 from converter.lockstep.picking import picked
 from converter.lockstep.probe import Probe
-from converter.lockstep.sites import Site
+from converter.lockstep.sites import Site, core
 from converter.lockstep.tape import Var
 from converter.lockstep.turn import Claim, Turn
 from converter.tensor import Array, Entry, steps
@@ -65,6 +65,17 @@ def kernels(probe: Probe, site: Site) -> list[Kernel]:
             Kernel(site, steps.reshape(regrouped, [groups * outputs, -1, *window]), groups * outputs)
         )
     return forms + [form._replace(entry=steps.flip(form.entry, range(2, 2 + len(window)))) for form in forms]
+
+
+def repeated_like(kernel: Kernel, site: Site) -> Kernel:
+    """A batched product may be given one matrix, or a copy of it for each item of the batch."""
+    larger, rows = max(site, kernel.site, key=lambda each: each.rows), min(site.rows, kernel.rows)
+    if kernel.rows == site.rows or not larger.node.axes[larger.position].batch or larger.rows % rows:
+        return kernel
+    if core(larger.weight).size != rows * kernel.columns:
+        return kernel
+    first = steps.slice_axis(steps.reshape(kernel.entry, [-1, rows, kernel.columns]), 0, slice(1))
+    return kernel._replace(entry=steps.broadcast(first, [site.rows // rows, rows, kernel.columns]), rows=site.rows)
 
 
 class Blueprint(NamedTuple):

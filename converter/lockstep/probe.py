@@ -97,10 +97,9 @@ class Probe:
 
     def stored(self, var: Var) -> list[Entry]:
         """The file's own float tensors that a weight, or a row of a table, is made from."""
-        behind = upstream(
-            [var], lambda v: v not in self._entries and (v.role is Role.WEIGHT or table_of(v) is not None)
-        )
-        names = dict.fromkeys(name for v in behind if v in self._entries for name in self._entries[v].sources)
+        behind = upstream([var], lambda v: v.role is Role.WEIGHT or table_of(v) is not None)
+        leaves = (self._entries[v] for v in behind if v.node is None and v in self._entries)
+        names = dict.fromkeys(name for entry in leaves for name in entry.sources)
         found = (self._graph.dequantized.get(name) or steps.stored(self._tensors[name]) for name in names)
         return [entry for entry in found if entry.tensor.dtype.is_float]
 

@@ -8,7 +8,7 @@ from math import prod
 
 import numpy as np
 
-from converter.lockstep.blueprints import Blueprint, Designer, Kernel, kernels
+from converter.lockstep.blueprints import Blueprint, Designer, Kernel, kernels, repeated_like
 from converter.lockstep.filling import floats, widened
 from converter.lockstep.fingerprints import Fingerprint, fingerprint
 from converter.lockstep.folding import Fold, folds
@@ -82,7 +82,7 @@ def _blueprints(turn: Turn, designer: Designer) -> Iterator[tuple[Hashable, Blue
     def fitting(sites: Sequence[Site]) -> list[list[Kernel]]:
         products = turn.by_name(site for site in sites if site.family is Family.PRODUCT)
         forms = (
-            [k for k in kernels(turn.stage.probe, site) if k.columns == turn.site.columns]
+            [repeated_like(k, turn.site) for k in kernels(turn.stage.probe, site) if k.columns == turn.site.columns]
             for site in products
         )
         return [found for found in forms if found]
