@@ -2,12 +2,10 @@
 
 import json
 import sys
-import sysconfig
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import ROOT
-from benchmarks.inputs import arcface_width
 from benchmarks.peers.models import READERS
 
 
@@ -112,10 +110,9 @@ def _option(value, model, setup):
 
 
 def _fill_pytorch(model, setup):
-    # PyTorch is installed only beside weightport, so the peers take their own libraries there.
+    # PyTorch is installed only beside weightport, so the peer runs there too.
     # The checkout goes last on the path, where it cannot hide the installed weightport.
     code = f"import sys; sys.path.append({str(ROOT)!r})\n"
-    code += "from benchmarks.fill_pytorch import main; main(*sys.argv[1:])"
-    start, rest = [setup.python, "-c", code], [model, arcface_width(setup.scale)]
-    peers = {reader: Command([*start, reader, *rest], sysconfig.get_path("purelib")) for reader in READERS}
-    return peers | {"api": Command([*start, "weightport", *rest])}
+    code += "from benchmarks.filling import main; main(*sys.argv[1:])"
+    loaders = {"onnx": "ready-made", "api": "weightport"}
+    return {name: Command([setup.python, "-c", code, loader, model]) for name, loader in loaders.items()}

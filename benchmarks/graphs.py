@@ -1,5 +1,6 @@
 """Seeded ONNX models. Each function fills a folder with model.onnx, and what its rows need beside it."""
 
+import json
 import math
 
 import numpy as np
@@ -20,6 +21,7 @@ class Chain:
         self.model = helper.make_model(
             helper.make_graph([], "chain", [helper.make_tensor_value_info("x", 1, input_shape)], []),
             opset_imports=[helper.make_opsetid("", 17), helper.make_opsetid("com.microsoft", 1)],
+            ir_version=10,
         )
         self.graph, self.last = self.model.graph, "x"
 
@@ -120,26 +122,81 @@ def tiny(folder, count):
 
 def linears(folder, count, named):
     """Equal linear layers and a template for them. Unless they are named, only their order differs."""
-    chain, template = Chain(1, 16), {}
+    chain, state = Chain(1, 16), {}
     for index in range(count):
         arrays = {f"layers.{index}.weight": chain.floats(16, 16), f"layers.{index}.bias": chain.floats(16)}
-        template |= {name: np.zeros_like(array) for name, array in arrays.items()}
+        state |= arrays
         names = list(arrays) if named else [str(2 * index), str(2 * index + 1)]
         chain.then("Gemm", *map(chain.weight, names, arrays.values()), transB=1)
         chain.then("Relu")
     chain.save(folder / "model.onnx")
-    save_file(template, folder / "template.safetensors")
+    _describe_target(folder, state, "Chain", count)
 
 
 def arcface(folder, width):
-    """With a PyTorch template, and a copy of the weights in which one value differs."""
+    """With a copy of the weights in which one value differs."""
     onnx.save(make_arcface.build(width=width, embedding=8 * width), folder / "model.onnx")
     model = WithOnnx(folder / "model.onnx")
-    template = {name: np.zeros_like(array) for name, array in state_dict(model).items()}
-    save_file(template, folder / "template.safetensors")
+    _describe_target(folder, state_dict(model), "arcface", width)
     weights = {name: array.copy() for name, array in model.weights()}
     weights["fc.bias"][-1] += 1
     save_file(weights, folder / "changed.safetensors")
+
+
+def decoder(folder, blocks, width, tokens=16, head=32):
+    """A Llama-like model whose weights have numbers for names, as PyTorch's exporter leaves its matrices."""
+    chain, state = Chain(1, tokens), {}
+    chain.graph.input[0].type.tensor_type.elem_type = TensorProto.INT64
+    node = chain.node
+
+    def constant(value, dtype=np.float32):
+        return chain.weight(str(len(chain.graph.initializer)), np.array(value, dtype))
+
+    def linear(x, name, inputs, outputs):
+        matrix = chain.floats(inputs, outputs) * (12 / inputs) ** 0.5
+        state[f"{name}.weight"] = np.ascontiguousarray(matrix.T)
+        return node("MatMul", x, constant(matrix))
+
+    def norm(x, name):
+        state[f"{name}.weight"] = scale = chain.floats(width) + 1
+        mean = node("ReduceMean", node("Mul", x, x), axes=[-1])
+        return node("Mul", node("Div", x, node("Sqrt", node("Add", mean, constant(1e-6)))), constant(scale))
+
+    def rotated(x):
+        first, second = (
+            node("Slice", x, *(constant([n], np.int64) for n in (at, at + head // 2, 3)))
+            for at in (0, head // 2)
+        )
+        turned = node("Concat", node("Neg", second), first, axis=3)
+        return node("Add", node("Mul", x, cos), node("Mul", turned, sin))
+
+    angles = np.tile(np.arange(tokens)[:, None] * 1e4 ** (-np.arange(head // 2) / (head // 2)), 2)
+    cos, sin = constant(np.cos(angles)), constant(np.sin(angles))
+    mask = constant(np.triu(np.full((tokens, tokens), -np.inf), 1))
+    in_heads, joined = constant([1, tokens, -1, head], np.int64), constant([1, tokens, -1], np.int64)
+    state["0.weight"] = chain.floats(16 * width, width)
+    x = node("Gather", constant(state["0.weight"]), "x")
+    for block in (f"1.{index}" for index in range(blocks)):
+        y = norm(x, f"{block}.first_norm")
+        projected = (node("Reshape", linear(y, f"{block}.{name}", width, width), in_heads) for name in "qkv")
+        q, k, v = (node("Transpose", each, perm=[0, 2, 1, 3]) for each in projected)
+        scores = node("MatMul", rotated(q), node("Transpose", rotated(k), perm=[0, 1, 3, 2]))
+        shares = node("Softmax", node("Add", node("Mul", scores, constant(head**-0.5)), mask), axis=-1)
+        mixed = node("Reshape", node("Transpose", node("MatMul", shares, v), perm=[0, 2, 1, 3]), joined)
+        x = node("Add", x, linear(mixed, f"{block}.o", width, width))
+        y = norm(x, f"{block}.second_norm")
+        gate, up = (linear(y, f"{block}.{name}", width, 3 * width) for name in ("gate", "up"))
+        gated = node("Mul", node("Mul", gate, node("Sigmoid", gate)), up)
+        x = node("Add", x, linear(gated, f"{block}.down", 3 * width, width))
+    chain.last = linear(norm(x, "2"), "3", width, 16 * width)
+    chain.save(folder / "model.onnx")
+    _describe_target(folder, state, "Decoder", blocks, width)
+
+
+def _describe_target(folder, state, *builder):
+    """The right weights for one of `pytorch_models`, which also serve as its template, and how to build it."""
+    save_file(state, folder / "ready.safetensors")
+    (folder / "target.json").write_text(json.dumps(builder))
 
 
 def zoo(folder, mix):

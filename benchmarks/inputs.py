@@ -40,6 +40,7 @@ def recipes(scale):
         **{f"tiny-{n}": (graphs.tiny, count(n)) for n in (1000, 5000, 10000, 50000)},
         **{f"named-{n}": (graphs.linears, count(n), True) for n in (1000, 10000)},
         **{f"unnamed-{n}": (graphs.linears, count(n), False) for n in (1000, 10000)},
+        "decoder": (graphs.decoder, 16, side(1024)),
         "zoo": (graphs.zoo, [(n, [size * min(scale, 1) for size in sizes], d) for n, sizes, d in mix]),
     }
 

@@ -28,7 +28,8 @@ def measure(row, setup):
         result = _measure(row, setup)
         if row.tenth:
             small = _measure(row._replace(input=row.tenth), setup)
-            result["tenth"] = {name: small[name] for name in ("cli", "api")}
+            result["tenth"] = {name: small[name] for name in ("cli", "api") if name in small}
+            result["tenth_peak"] = small["peak"]
         return result
     finally:
         shutil.rmtree(setup.output, ignore_errors=True)
@@ -57,6 +58,8 @@ def _measure(row, setup):
             if seconds > _OUT_OF_THE_RACE * min(peers.values()):
                 del racing[name]
     result = {name: median(run.seconds for run in found) for name, found in runs.items()}
+    if row.job == "load_into":
+        result["peer_peak"] = max(run.peak for run in runs["onnx"])
     return result | {"peak": max(run.peak for name in ("cli", "api") for run in runs.get(name, ()))}
 
 

@@ -32,7 +32,7 @@ def draw(measured, python, path):
     bars = [
         {"name": row.name.split(" (")[0], "ratio": verdict.ratio, "goal": row.goal, "met": verdict.met}
         for row, result in measured
-        if (verdict := table.judge(row, result)).peer
+        if (verdict := table.judge(row, result)).peer and not row.is_a_cost
     ]
     chart = [python, "-I", ROOT / "benchmarks" / "chart.py", path]
     subprocess.run(chart, input=json.dumps(bars), text=True, check=True)

@@ -22,6 +22,11 @@ class Row(NamedTuple):
     expected: str | None = None  # the edit that gives the right output, if the peers do less than we do
     tolerance: float = 0  # zero means bit for bit
 
+    @property
+    def is_a_cost(self):
+        """Whether `goal` limits how many times as long it takes, and how many times the memory."""
+        return bool(self.tenth) or self.job == "load_into"
+
 
 def formats(label, input, goals):
     suffixes = {"safetensors": ".safetensors", "npz": ".npz", "HDF5": ".h5"}
@@ -47,7 +52,8 @@ def growth(what, tenth, input, edit="dump", options=None, job="convert"):
 
 
 PYTORCH = {"layout": "pytorch"}
-LIKE = {"like": "@template.safetensors"}
+LIKE = {"like": "@ready.safetensors"}
+ARCFACE_LIKE = LIKE | {"config": "arcface-r50"}
 TRANSPOSE = rule(ops=["transpose"])
 RULES = {
     "rename": rule("layers.{rest:**}", to="blocks.{rest}"),
@@ -98,14 +104,22 @@ ROWS = [
     Row("Real models, one process each", "real", "with_constants", bounded=True),
     Row("inspect ArcFace (peer: onnx.load)", "arcface", job="inspect", goal=3),
     Row("diff ArcFace with its safetensors", "arcface", job="diff"),
-    Row("match ArcFace (peer: plain dump)", "arcface", options=LIKE, job="match", expected="pytorch"),
-    Row("ArcFace with --like (peer: plain dump)", "arcface", options=LIKE, expected="pytorch"),
-    Row("match 1,000 layers", "unnamed-1000", "by_position", LIKE, job="match", seconds_goal=1),
-    Row("load_into ArcFace (both import PyTorch and build the model)", "arcface", job="load_into"),
+    Row(
+        "match ArcFace to a template (peer: plain dump)",
+        "arcface",
+        options=ARCFACE_LIKE,
+        job="match",
+        expected="pytorch",
+    ),
+    Row("ArcFace like a template (peer: plain dump)", "arcface", options=ARCFACE_LIKE, expected="pytorch"),
+    Row("match 1,000 named layers to a template", "named-1000", "dump", LIKE, job="match", seconds_goal=1),
+    Row("load_into ArcFace, with search and proof", "arcface", job="load_into", goal=1.5),
+    Row("load_into a 1 GB decoder, with search and proof", "decoder", job="load_into", goal=1.5),
     Row(f"batch of 200 models ({ZOO})", "zoo", job="batch"),
     growth("bytes (1 GB)", "100MB", "1GB"),
     growth("tensors (50,000)", "tiny-5000", "tiny-50000"),
     growth("nodes, with a layout (20,000)", "named-1000", "named-10000", options=PYTORCH),
     growth("rules (10,000)", "tiny-1000", "tiny-10000", "rename", {"config": "@rules.yaml"}),
-    growth("matched layers (10,000)", "unnamed-1000", "unnamed-10000", "by_position", LIKE, job="match"),
+    growth("layers of a template (10,000)", "named-1000", "named-10000", options=LIKE, job="match"),
+    growth("layers of a live model (10,000)", "unnamed-1000", "unnamed-10000", job="load_into"),
 ]

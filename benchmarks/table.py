@@ -15,7 +15,7 @@ class Verdict(NamedTuple):
     """The slower of the CLI and the API counts, against the faster of the peers."""
 
     peer: float | None
-    ratio: float | None  # the speed-up; for a row of growth, how many times as long
+    ratio: float | None  # the speed-up; or, for a row that is a cost, how many times as long
     goals: dict[str, bool]
 
     @property
@@ -29,6 +29,14 @@ def judge(row, result):
     if row.tenth:
         ratio = max(result[name] / seconds for name, seconds in result["tenth"].items())
         goals = {f"≤ {row.goal:g}× as long": ratio <= row.goal}
+        goals[f"≤ {row.goal:g}× the memory"] = result["peak"] <= row.goal * result["tenth_peak"]
+    elif row.job == "load_into":
+        ratio = ours / peer
+        goals = {
+            f"≤ {row.goal:g}× as long": ratio <= row.goal,
+            f"≤ {row.goal:g}× the peer's {result['peer_peak'] / 1e6:.0f} MB": result["peak"]
+            <= row.goal * result["peer_peak"],
+        }
     elif row.seconds_goal:
         ratio, goals = None, {f"< {row.seconds_goal:g} s": ours < row.seconds_goal}
     else:
@@ -51,7 +59,7 @@ def line(row, result):
         row.name,
         *("" if seconds is None else f"{seconds:.2f} s" for seconds in times),
         f"{result['peak'] / 1e6:.0f} MB",
-        "" if verdict.ratio is None else f"{verdict.ratio:.1f}×{' as long' if row.tenth else ''}",
+        "" if verdict.ratio is None else f"{verdict.ratio:.1f}×{' as long' if row.is_a_cost else ''}",
         ", ".join(verdict.goals),
         f"**MISSED** {missed}" if missed else "met",
     ]

@@ -73,17 +73,8 @@ def fold(model):
     return weights
 
 
-def by_position(model):
-    weights = dump(model)
-    return {
-        f"layers.{index}.{role}": weights[name]
-        for index, (_, *names) in enumerate(model.inputs_of("Gemm"))
-        for role, name in zip(("weight", "bias"), names)
-    }
-
-
 EDITS = {
-    **{edit.__name__: edit for edit in (dump, with_constants, bfloat16, rename, split, concat, by_position)},
+    **{edit.__name__: edit for edit in (dump, with_constants, bfloat16, rename, split, concat)},
     **{edit.__name__: edit for edit in (dequantize, dequantize_nbits, fold)},
     **{layout: lambda model, layout=layout: arcface.port(model, layout) for layout in arcface.LAYOUTS},
     "float16": each(lambda array: array.astype(np.float16)),
