@@ -194,7 +194,7 @@ def decoder(folder, blocks, width, tokens=16, head=32):
 
 
 def _describe_target(folder, state, *builder):
-    """The right weights for one of `pytorch_models`, which also serve as its template, and how to build it."""
+    """The right weights for one of `pytorch_models`, which also are its template, and how to build it."""
     save_file(state, folder / "ready.safetensors")
     (folder / "target.json").write_text(json.dumps(builder))
 

@@ -75,7 +75,9 @@ def repeated_like(kernel: Kernel, site: Site) -> Kernel:
     if core(larger.weight).size != rows * kernel.columns:
         return kernel
     first = steps.slice_axis(steps.reshape(kernel.entry, [-1, rows, kernel.columns]), 0, slice(1))
-    return kernel._replace(entry=steps.broadcast(first, [site.rows // rows, rows, kernel.columns]), rows=site.rows)
+    return kernel._replace(
+        entry=steps.broadcast(first, [site.rows // rows, rows, kernel.columns]), rows=site.rows
+    )
 
 
 class Blueprint(NamedTuple):

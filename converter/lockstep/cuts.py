@@ -59,7 +59,7 @@ def later_shapes(var: Var) -> Iterator[Shape]:
 
 def _cutting(var: Var) -> list[Node]:
     return [
-        node for node in following(var) if node.kind in MOVING and node.output.size < _data_of(node)[0].size
+        node for node in following(var) if node.kind in MOVING and 0 < node.output.size < _data_of(node)[0].size
     ]
 
 
@@ -88,7 +88,7 @@ def rotated_spans(var: Var) -> Iterator[tuple[int, int]]:
         yield from (
             (head, span)
             for span in (head, part)
-            if span > 2 and span % 2 == 0 and 2 * part in (head, 2 * span)
+            if part < head and span > 2 and span % 2 == 0 and 2 * part in (head, 2 * span)
         )
 
 

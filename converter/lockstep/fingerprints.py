@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from math import inf, isfinite
 from typing import NamedTuple
 
@@ -50,6 +50,15 @@ def fingerprint(array: Array) -> Fingerprint:
     magnitude = float(scratch.sum()) / flat.size
     rms = (float(np.square(scratch, out=scratch).sum()) / flat.size) ** 0.5
     return Fingerprint(rms * unit, float(flat.sum()) / flat.size * unit, magnitude * unit, highest, lowest)
+
+
+def crops(array: Array, size: int) -> Iterator[Fingerprint]:
+    """Those of the array, and of its start and its end along each axis on which these have that size."""
+    yield fingerprint(array)
+    for axis, length in enumerate(array.shape):
+        kept, rest = divmod(size * length, array.size)
+        for start in (0, length - kept) if kept and not rest else ():
+            yield fingerprint(array[(slice(None),) * axis + (slice(start, start + kept),)])
 
 
 class Index:

@@ -10,7 +10,7 @@ import numpy as np
 
 from converter.lockstep.blueprints import Blueprint, Designer, Kernel, kernels, repeated_like
 from converter.lockstep.filling import floats, widened
-from converter.lockstep.fingerprints import Fingerprint, fingerprint
+from converter.lockstep.fingerprints import Fingerprint, crops, fingerprint
 from converter.lockstep.folding import Fold, folds
 from converter.lockstep.inversion import short
 from converter.lockstep.permutations import agree, find_permutation, signatures, swapped
@@ -53,7 +53,7 @@ def _variants(
     if not _sibling_rotation(turn):
         for rotation, variant in designer.rotations(blueprint).items():
             yield ("rotated", rotation), partial(_rotated, turn, variant, rotation)
-    if len(siblings) < 2 and len(designer.own_groups) == 1:
+    if len(siblings) < 2 and len(designer.own_groups) == 1 and blueprint.picks is None:
         for at, variant in enumerate(designer.unflattenings(blueprint)):
             yield ("unflattened", at), partial(_attempt, turn, variant)
 
@@ -82,7 +82,11 @@ def _blueprints(turn: Turn, designer: Designer) -> Iterator[tuple[Hashable, Blue
     def fitting(sites: Sequence[Site]) -> list[list[Kernel]]:
         products = turn.by_name(site for site in sites if site.family is Family.PRODUCT)
         forms = (
-            [repeated_like(k, turn.site) for k in kernels(turn.stage.probe, site) if k.columns == turn.site.columns]
+            [
+                repeated_like(k, turn.site)
+                for k in kernels(turn.stage.probe, site)
+                if k.columns == turn.site.columns
+            ]
             for site in products
         )
         return [found for found in forms if found]
@@ -151,6 +155,19 @@ def _expected(turn: Turn, blueprint: Blueprint) -> Fingerprint:
     return fingerprint(np.concatenate(arrays))
 
 
+def _fingerprints(turn: Turn, blueprint: Blueprint, output: Array) -> tuple[Fingerprint, Fingerprint]:
+    """Ours and theirs. One model may compute more positions and crop them, or go step by step."""
+    (kernel, *_), stage = blueprint.kernels, turn.stage
+    theirs = kernel.site.node.output
+    if blueprint.picks is not None or output.size == theirs.size or not output.size:
+        return fingerprint(output), _expected(turn, blueprint)
+    if output.size < theirs.size:
+        found, scaled = fingerprint(output), stage.probe.array(theirs) * kernel.factor
+        return found, min(crops(scaled, output.size), key=found.distance)
+    expected = _expected(turn, blueprint)
+    return min(crops(output, theirs.size), key=expected.distance), expected
+
+
 def _as_weight(site: Site, kernel: Entry, columns: Array | None) -> Entry:
     if columns is not None:
         kernel = picked(
@@ -176,7 +193,7 @@ def _attempt(
             return None
     entry = _as_weight(site, blueprint.entry(), columns)
     results = stage.replay.apply(site.node, {site.weight: floats(entry)})
-    found, expected = fingerprint(stage.replay.tape.numpy(results[0])), _expected(turn, blueprint)
+    found, expected = _fingerprints(turn, blueprint, stage.replay.tape.numpy(results[0]))
     agrees = found.distance(expected) <= tolerance
     if (may_rescale or is_blind) and agrees:
         return None

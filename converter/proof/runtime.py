@@ -7,14 +7,13 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
-import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
 
 from converter.errors import ModelError, WeightportError
 from converter.graph import ABSENT, Body, FloatGraph, Op, Value
 from converter.graph.spelling import OLDEST_OPSET, spelled
 from converter.graph.writing import HALF_CODES, HALVES
+from converter.proof import messages
 from converter.proof.failures import cause_of
 from converter.reader import ValueInfo
 from converter.tensor import Array, Tensor
@@ -23,7 +22,6 @@ _FATAL_ONLY = 4
 # A larger constant is fed on each run, so that onnxruntime neither parses nor copies it.
 _LARGEST_INITIALIZER = 4096
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
-_IR_VERSION = 10
 
 
 class Session:
@@ -72,7 +70,7 @@ class Session:
         if self._session is None:
             model = encoder.model(Body(self._read, self._ops, self._computed), known)
             self._session = onnxruntime.InferenceSession(
-                model.SerializeToString(), _options(), providers=["CPUExecutionProvider"]
+                model, _options(), providers=["CPUExecutionProvider"]
             )
         feed = {encoder.name(value): known[value] for value in self._read}
         results: list[Any] = self._session.run(None, feed | encoder.weights)
@@ -110,7 +108,7 @@ class _Encoder:
         )
         self._replaced = replaced
         self._names = {ABSENT: ""}
-        self._initializers: list[onnx.TensorProto] = []
+        self._initializers: list[bytes] = []
         self._nodes = 0
         self.weights: dict[str, Array] = {}
 
@@ -131,89 +129,87 @@ class _Encoder:
                 ):
                     self.weights[name] = array
                 else:
-                    self._initializers.append(numpy_helper.from_array(array, name))
+                    self._initializers.append(messages.tensor(array, name))
         return self._names[value]
 
-    def model(self, body: Body, feed: Mapping[Value, Any]) -> onnx.ModelProto:
+    def model(self, body: Body, feed: Mapping[Value, Any]) -> bytes:
         graph = self._graph(body, [_type_of(feed[value], value.declared) for value in body.inputs])
-        graph.initializer.extend(self._initializers)
+        weights = (
+            messages.value_info(name, messages.tensor_type(_code(array.dtype), array.shape))
+            for name, array in self.weights.items()
+        )
+        graph += messages.graph((), weights, (), self._initializers)
         self._initializers.clear()
-        for name, array in self.weights.items():
-            graph.input.append(helper.make_tensor_value_info(name, _code(array.dtype), array.shape))
-        opsets = [helper.make_opsetid(domain, version) for domain, version in self._opsets.items()]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=_IR_VERSION)
+        return messages.model(graph, self._opsets)
 
-    def _graph(self, body: Body, types: Sequence[onnx.TypeProto | None]) -> onnx.GraphProto:
-        graph = onnx.GraphProto(name="graph")
-        for value, stated in zip(body.inputs, types):
-            graph.input.append(onnx.ValueInfoProto(name=self.name(value), type=stated))
-        for op in body.ops:
-            for part in spelled(op, self._opset):
-                self._add_node(graph, part)
-        unclaimed = {value for op in body.ops for value in op.outputs}
+    def _graph(self, body: Body, types: Sequence[bytes | None]) -> bytes:
+        inputs = [messages.value_info(self.name(value), stated) for value, stated in zip(body.inputs, types)]
+        nodes = [self._node(part) for op in body.ops for part in spelled(op, self._opset)]
+        outputs, unclaimed = [], {value for op in body.ops for value in op.outputs}
         for position, value in enumerate(body.outputs):
             name = self.name(value)
             # A body must make each of its results itself, and once.
             if value not in unclaimed:
                 name = self.name(Value(f"result {position}"))
-                graph.node.append(helper.make_node("Identity", [self.name(value)], [name]))
+                nodes.append(messages.node("Identity", [self.name(value)], [name]))
             unclaimed.discard(value)
-            graph.output.append(onnx.ValueInfoProto(name=name))
-        return graph
+            outputs.append(messages.value_info(name))
+        return messages.graph(nodes, inputs, outputs)
 
-    def _add_node(self, graph: onnx.GraphProto, op: Op) -> None:
+    def _node(self, op: Op) -> bytes:
         self._nodes += 1
         self._opsets.setdefault(op.domain, 1)
-        node = graph.node.add(
-            name=f"{op.name}#{self._nodes}",
-            op_type=op.node.op_type if op.domain else op.type,
-            domain=op.domain,
-            input=map(self.name, op.inputs),
-            output=[self.name(value) if value.name or not at else "" for at, value in enumerate(op.outputs)],
-        )
-        for name, value in op.attributes.items():
-            if not (isinstance(value, tuple | list) and not value):
-                node.attribute.append(helper.make_attribute(name, _attribute(name, value)))
-        for name, body in op.bodies.items():
+        name, inputs = f"{op.name}#{self._nodes}", list(map(self.name, op.inputs))
+        outputs = [self.name(value) if value.name or not at else "" for at, value in enumerate(op.outputs)]
+        attributes = [
+            messages.attribute(key, _attribute(key, value))
+            for key, value in op.attributes.items()
+            if not (isinstance(value, tuple | list) and not value)
+        ]
+        for key, body in op.bodies.items():
             types = [_declared_type(value.declared) for value in body.inputs]
             if op.type == "Loop":
                 # onnxruntime makes the count and the condition in the rank that the body states.
-                for at, code in enumerate((onnx.TensorProto.INT64, onnx.TensorProto.BOOL)):
-                    types[at] = helper.make_tensor_type_proto(code, [1] * (body.inputs[at].rank or 0))
-            node.attribute.append(helper.make_attribute(name, self._graph(body, types)))
+                for at, code in enumerate((messages.INT64, messages.BOOL)):
+                    types[at] = messages.tensor_type(code, [1] * (body.inputs[at].rank or 0))
+            attributes.append(messages.attribute(key, messages.as_graph(self._graph(body, types))))
+        return messages.node(
+            op.node.op_type if op.domain else op.type, inputs, outputs, name, op.domain, attributes
+        )
 
 
 def _attribute(name: str, value: Any) -> Any:
     if isinstance(value, Tensor):
-        return numpy_helper.from_array(_widened(value.numpy()))
+        return messages.as_tensor(_widened(value.numpy()))
     if isinstance(value, ValueInfo):
-        return _declared_type(value)
+        return messages.as_type(_declared_type(value) or b"")
     if isinstance(value, tuple):
         return [_attribute("", item) for item in value]
-    return onnx.TensorProto.FLOAT if name in _TYPE_ATTRIBUTES and value in HALF_CODES else value
+    return messages.FLOAT if name in _TYPE_ATTRIBUTES and value in HALF_CODES else value
 
 
 def _code(dtype: np.dtype[Any]) -> int:
-    code = onnx.TensorProto.STRING if dtype.kind in "OUS" else helper.np_dtype_to_tensor_dtype(dtype)
-    return onnx.TensorProto.FLOAT if code in HALF_CODES else code
+    code = messages.type_code(dtype)
+    return messages.FLOAT if code in HALF_CODES else code
 
 
-def _type_of(given: Any, declared: ValueInfo | None) -> onnx.TypeProto | None:
+def _type_of(given: Any, declared: ValueInfo | None) -> bytes | None:
     if declared and declared.kind != "tensor":
         return _declared_type(declared)
     if isinstance(given, list):
-        code = _code(given[0].dtype) if given else onnx.TensorProto.FLOAT
-        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(code, None))
-    return helper.make_tensor_type_proto(_code(given.dtype), None)
+        return messages.sequence_type(
+            messages.tensor_type(_code(given[0].dtype) if given else messages.FLOAT)
+        )
+    return messages.tensor_type(_code(given.dtype))
 
 
-def _declared_type(declared: ValueInfo | None) -> onnx.TypeProto | None:
+def _declared_type(declared: ValueInfo | None) -> bytes | None:
     if declared is None or declared.dtype is None:
         return None
-    stated = helper.make_tensor_type_proto(_code(declared.dtype.numpy()), None)
+    stated = messages.tensor_type(_code(declared.dtype.numpy()))
     for kind in reversed(declared.kind.split(" of ")):
         if kind == "sequence":
-            stated = helper.make_sequence_type_proto(stated)
+            stated = messages.sequence_type(stated)
         elif kind == "optional":
-            stated = helper.make_optional_type_proto(stated)
+            stated = messages.optional_type(stated)
     return stated
