@@ -6,10 +6,11 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-from converter.api.load import load
+from converter.api.conversion import Conversion
 from converter.api.reporting import Report
+from converter.api.sources import ModelSources, load_all
 from converter.collector import collector_paused
 from converter.errors import ConfigError, ConversionError, OutputError
 from converter.mapping.config import Config, ConfigSource, load_config
@@ -21,83 +22,18 @@ from converter.pipeline.provenance import metadata_for
 from converter.pipeline.run import Output
 from converter.pipeline.staging import check_replaceable
 from converter.pipeline.stream import Progress
-from converter.reader import Model, ModelSource
 from converter.writers import Writer, find_writer, writer_for_path
 
 if TYPE_CHECKING:
     from converter.mapping.layout import Layout
     from converter.mapping.match import Match
 
-_PROVED = "Proved: with these weights, your model gives the outputs that onnxruntime gives"
-_UNPROVED = "Unproved: no model was run. To prove the port, use --like module:factory or `weightport verify`"
 
-
-class Conversion(NamedTuple):
-    """What `convert` did, or in a dry run would do.
-
-    `files` are the paths written; with shards, the last is the index. `inputs` are the paths read.
-    `match` is the port that `like` led to.
-    """
-
-    model: Model
-    plan: Plan
-    files: list[str]
-    inputs: list[str]
-    dry_run: bool
-    seconds: float
-    match: Match | None = None
-
-    @property
-    def proved(self) -> bool:
-        """Whether the user's model was run with these weights, and agreed with onnxruntime."""
-        return self.match is not None and self.match.proved
-
-    def summary(self) -> list[str]:
-        """The plan's notes; and for a port, what was restored and whether it was proved."""
-        if not self.plan.layout:
-            return self.plan.notes
-        restored = self.match.restored_lines() if self.match else []
-        return [*restored, *self.plan.notes, _PROVED if self.proved else _UNPROVED]
-
-    def to_dict(self) -> dict[str, Any]:
-        """The content of `--report`."""
-        sources = self.model.tensors
-        tensors = [
-            {
-                "name": name,
-                "dtype": entry.tensor.dtype.name,
-                "shape": entry.tensor.shape,
-                "sources": [
-                    {"name": source, "dtype": sources[source].dtype.name, "shape": sources[source].shape}
-                    for source in entry.sources
-                ],
-                "steps": entry.steps,
-            }
-            for name, entry in self.plan.entries.items()
-        ]
-        from converter.layers import find_layers
-
-        layers = self.plan.layers if self.plan.layout else find_layers(self.model).layers
-        return {
-            "model": self.model.label,
-            "files": self.files,
-            "dry_run": self.dry_run,
-            "layout": self.plan.layout,
-            "bytes": self.plan.nbytes,
-            "tensors": tensors,
-            "left_out": self.plan.unwritten(),
-            "original_names": self.plan.original_names,
-            "original_dtypes": self.plan.original_dtypes,
-            "convs": [conv.to_dict() for conv in self.model.convs],
-            "layers": [layer.to_dict() for layer in layers],
-            "notes": self.plan.notes,
-            "proved": self.proved,
-            "kept": dict(self.match.kept) if self.match else {},
-        }
+__all__ = ["Conversion", "convert"]
 
 
 def convert(
-    model: ModelSource,
+    model: ModelSources,
     output: str | os.PathLike[str] | None = None,
     *,
     config: ConfigSource | None = None,
@@ -123,12 +59,14 @@ def convert(
     """Write a model's weights to `output`, whole or not at all. An argument overrides the config.
 
     Args:
-        model: a path, an `hf://` address, bytes, or a loaded Model.
+        model: a path, an `hf://` address, bytes, or a loaded Model. With `like`, also a list of them.
         output: the file to write; its suffix gives the format. A dry run needs none.
+            With a Hugging Face config for `like`, it may be a folder.
         config: a YAML or JSON file, a shipped config's name, or the same content as a dict.
         layout: pytorch, keras, flax, flax-linen or mlx.
         like: the target, whose keys the output gets: `package.module:factory`, `file.py:factory` or a live
-            model, which is left unchanged; or a checkpoint of the untrained target, which proves nothing.
+            model, which is left unchanged; a Hugging Face `config.json`, its folder or its `hf://` address;
+            or a checkpoint of the untrained target, which proves nothing.
         dtype: the type for floating-point weights: float16, bfloat16, float32 or float64.
         dequantize: turn quantised weights into floats. A layout always does.
         fold_batchnorm: fold each batch norm into the conv or linear layer before it.
@@ -157,45 +95,82 @@ def convert(
         max_shard_size=max_shard_size,
     )
     path = None if output is None else os.fspath(output)
-    writer = _choose_writer(path, settings, dry_run)
-    loaded = load(model)
-    read = [*loaded.check_files(), *filter(None, [settings.path])]
+    to_folder = _is_folder(path, like, settings)
+    writer = _choose_writer(path, settings, dry_run, to_folder)
+    loaded, *others = models = load_all(model)
+    read = [*(file for each in models for file in each.check_files()), *filter(None, [settings.path])]
     target = found = None
     if like is not None:
-        from converter.api.porting import Like, Options
+        from converter.api.filling import Options
+        from converter.api.porting import Like
 
-        target = Like(like, Options(inputs, shapes, outputs, allow_missing, proof, search_progress))
+        target = Like(
+            like, Options(inputs, shapes, outputs, allow_missing, proof, search_progress), to_folder
+        )
         read += target.files
     elif inputs is not None or shapes or outputs or allow_missing:
         raise ConfigError("--inputs, --shape, --outputs and --allow-missing need a target; add --like")
+    elif others:
+        raise ConfigError("several ONNX files fill one model, which --like names; to convert each, use batch")
     # A dry run does not mind an existing output, but it does mind an input in its place.
     may_replace, record = force or dry_run, Report(report, read, force)
-    record.check([path] if path else [])
-    with record.telling_refusals(loaded.label), _naming(loaded):
+    config_path = None
+    if path and to_folder and target and target.pretrained:
+        record.check([path])
+        path, config_path = _folder_files(path, target.pretrained.library, read, may_replace)
+    record.check(list(filter(None, [path, config_path])))
+    label = ", ".join(each.label for each in models)
+    with record.telling_refusals(label), _naming(label):
         if target:
             check_replaceable(shards.old_files(path, False) if path else [], read, may_replace)
-            found = target.match(loaded, settings, _as_loaders_see_it(path, writer), layout)
+            found, text = target.find(models, settings, _as_loaders_see_it(path, writer), layout)
         with collector_paused():
             plan = _plan_of(found) if found else make_plan(loaded, settings, _layout(settings.layout))
             if writer:
                 fit(plan, writer, path or "", _layout(plan.layout))
-            files = Output(plan, path, settings.max_shard_size, read, may_replace) if path else None
-            result = Conversion(loaded, plan, files.paths if files else [], read, dry_run, 0.0, found)
+            limits = settings.max_shard_size, read, may_replace
+            files = Output(plan, path, *limits) if path else None
+            if path and config_path:
+                from converter.pipeline.folders import FolderOutput
+
+                files = FolderOutput(plan, path, (config_path, text), *limits)
+            result = Conversion(loaded, plan, files.paths if files else [], read, dry_run, 0.0, found, others)
             record.check(result.files)
             with record.staged({} if report is None else result.to_dict()):
                 if files and dry_run:
                     files.check()
                 elif files and writer:
-                    files.write(writer, metadata_for(loaded, plan), progress)
+                    files.write(writer, metadata_for(models, plan), progress)
     return result._replace(seconds=time.perf_counter() - started)
 
 
+def _is_folder(path: str | None, like: object, config: Config) -> bool:
+    """Whether the output is a Hugging Face folder."""
+    if not path or like is None:
+        return False
+    from converter.pretrained.configs import names_config
+
+    is_bare = not (os.path.splitext(path)[1] or config.format)
+    return (os.path.isdir(path) or not os.path.basename(path) or is_bare) and names_config(like, True)
+
+
+def _folder_files(folder: str, library: str, inputs: Sequence[str], force: bool) -> tuple[str, str]:
+    """The paths of the weights and of the config."""
+    from converter.pipeline.folders import check_folder
+    from converter.pretrained.configs import CONFIG_NAME
+    from converter.pretrained.saving import WEIGHTS_NAMES
+
+    weights, config = os.path.join(folder, WEIGHTS_NAMES[library]), os.path.join(folder, CONFIG_NAME)
+    check_folder(weights, config, inputs, force)
+    return weights, config
+
+
 @contextmanager
-def _naming(model: Model) -> Iterator[None]:
+def _naming(label: str) -> Iterator[None]:
     try:
         yield
     except ConversionError as error:
-        raise ConversionError(*(f"{model.label}: {problem}" for problem in error.problems)) from error
+        raise ConversionError(*(f"{label}: {problem}" for problem in error.problems)) from error
 
 
 def _plan_of(found: Match) -> Plan:
@@ -222,7 +197,13 @@ def _layout(name: str | None) -> Layout | None:
     return LAYOUTS[name]
 
 
-def _choose_writer(path: str | None, config: Config, dry_run: bool) -> Writer | None:
+def _choose_writer(path: str | None, config: Config, dry_run: bool, to_folder: bool) -> Writer | None:
+    if to_folder:
+        if config.format not in (None, "safetensors"):
+            raise ConfigError(
+                f"{path}: from_pretrained reads safetensors, not {config.format}; leave out --format"
+            )
+        return find_writer("safetensors")
     if not path and not dry_run:
         raise ConfigError("there is no output to write; name one, or ask for a dry run")
     if path and (os.path.isdir(path) or not os.path.basename(path)):

@@ -5,19 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from converter.api.load import load
-from converter.api.porting import Options, port_to
+from converter.api.filling import Options, port_to
+from converter.api.sources import ModelSources, load_all
 from converter.errors import ConfigError
 from converter.frameworks.adapting import adapt
 from converter.mapping.config import ConfigSource, load_config
 from converter.mapping.match import Match
 from converter.pipeline.stream import Progress
-from converter.reader import ModelSource
 
 
 def load_into(
     target: object,
-    model: ModelSource,
+    model: ModelSources,
     *,
     config: ConfigSource | None = None,
     inputs: Any = None,
@@ -33,7 +32,8 @@ def load_into(
 
     Args:
         target: the user's model. It keeps its types, its device and its mode.
-        model: a path, an `hf://` address, bytes, or a loaded Model.
+        model: a path, an `hf://` address, bytes, or a loaded Model; or a list of them, each of which
+            computes the target or one of its members or methods.
         config: its `layers` settle pairings, and its `drop` rules leave weights out.
         inputs: arrays as the ONNX model takes them: by name, as a tuple, just one, or a file of them.
             The rest are made up.
@@ -54,4 +54,4 @@ def load_into(
         )
     settings = load_config(config, layout=live.layout)
     options = Options(inputs, shapes, outputs, allow_missing, proof, progress)
-    return port_to(live, load(model), settings, options, keep=True)
+    return port_to(live, load_all(model), settings, options, keep=True)

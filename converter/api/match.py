@@ -6,8 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from converter.api.load import load
-from converter.api.porting import Like, Options
+from converter.api.filling import Options
+from converter.api.porting import Like
+from converter.api.sources import load_all
+from converter.errors import ConfigError
 from converter.mapping.config import ConfigSource, load_config
 from converter.mapping.match import Match
 from converter.pipeline.staging import check_replaceable, write_text
@@ -38,7 +40,7 @@ def match(
     Args:
         model: a path, an `hf://` address, bytes, or a loaded Model.
         like: `package.module:factory`, `file.py:factory` or a live model, which is left unchanged;
-            or a checkpoint of the untrained target, which proves nothing.
+            a Hugging Face config; or a checkpoint of the untrained target, which proves nothing.
         output: a YAML file to receive the config, with the evidence in comments.
         layout: the target's framework, where a template does not tell.
         batchnorm_epsilon: the target's, which a template does not tell.
@@ -48,12 +50,16 @@ def match(
         MatchError: unless every slot is filled, every weight is used, and nothing is left to chance.
     """
     settings = load_config(config, layout=layout, batchnorm_epsilon=batchnorm_epsilon)
-    loaded = load(model)
+    loaded, *others = load_all(model)
+    if others:
+        raise ConfigError(
+            "a config describes one ONNX file; to fill one model from several, use convert --like"
+        )
     target = Like(like, Options(inputs, shapes, outputs, allow_missing, proof, progress))
     read = [*loaded.check_files(), *filter(None, [settings.path]), *target.files]
     if output is not None:
         check_replaceable([os.fspath(output)], read, force)
-    found = target.match(loaded, settings, None, layout)
+    found = target.find([loaded], settings, None, layout).match
     if output is not None:
         write_text(os.fspath(output), found.to_yaml(), read, force)
     return found

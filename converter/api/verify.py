@@ -60,7 +60,7 @@ def verify(
     source.check_files(checksums=True)
     verifier = Verifier(
         Reference(source, build_graph(source)),
-        live,
+        live.facing(source),
         Trial(inputs, shapes, outputs, seed),
         Tolerance(atol, rtol),
         lambda: () if weights is None else load_weights(live, os.fspath(weights)),

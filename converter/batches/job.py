@@ -29,7 +29,11 @@ class Job(NamedTuple):
 
     @property
     def runs_code(self) -> bool:
-        return isinstance(self.options.get("like"), Factory)
+        if (like := self.options.get("like")) is None:
+            return False
+        from converter.pretrained.configs import names_config
+
+        return isinstance(like, Factory) or names_config(like, to_folder=False)
 
     @property
     def output(self) -> str:

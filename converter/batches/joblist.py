@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from converter import hub
 from converter.batches.finding import Found, find_models
 from converter.batches.options import checked
 from converter.errors import WeightportError
@@ -21,8 +22,8 @@ def read_job_list(path: str, flags: Mapping[str, Any]) -> list[Found]:
     base = os.path.dirname(path)
     option_keys = {
         "config": lambda item: _config(item, base),
-        # A path object is never taken for the name of code.
-        "like": lambda item: Path(base, item.text()),
+        # A path object is never taken for the name of code. A config.json only chooses an installed class.
+        "like": lambda item: item.text() if hub.is_address(item.text()) else Path(base, item.text()),
         **OPTION_KEYS,
     }
     job_keys = {"model": Item.text, "output": _output, **option_keys}

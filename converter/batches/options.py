@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from converter import hub
 from converter.api.factories import Factory
 from converter.errors import ConfigError
 from converter.mapping.config import Config, load_config
@@ -56,11 +57,13 @@ def output_suffix(format: str, template: str | None) -> str:
 
 
 def _target(like: Any) -> object:
-    """A Factory, a live model, or a template's path as text."""
+    """A Factory, a live model, or as text, the path or the address of a template or a config."""
     if factory := Factory.named_by(like):
         if factory.code.endswith(".py"):
             _existing(factory.code, "file")
         return factory
+    if hub.is_address(like):
+        return like
     if not is_live(like):
         return _existing(like, "template")
     from converter.frameworks.adapting import adapt

@@ -37,6 +37,10 @@ class Recipe:
 
 
 def _target(like: object, job: Job) -> object:
+    if hub.is_address(like):
+        from converter.pretrained.configs import config_path
+
+        return _content(config_path(like))
     if isinstance(like, str):
         return [_version(part) for part in _template_files(like)]
     if isinstance(like, Factory):

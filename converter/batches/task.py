@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from converter import hub
 from converter.api.convert import Conversion, convert
 from converter.api.load import load
 from converter.batches import records
@@ -88,7 +89,7 @@ def _result(job: Job, record: Record) -> JobResult:
 def _options(job: Job) -> dict[str, Any]:
     """A template stays a path, whatever its name looks like."""
     like = job.options.get("like")
-    return job.options | ({"like": Path(like)} if isinstance(like, str) else {})
+    return job.options | ({"like": Path(like)} if isinstance(like, str) and not hub.is_address(like) else {})
 
 
 def _notes(done: Conversion) -> list[str]:

@@ -17,7 +17,7 @@ class Checkpoint:
 
     Attributes:
         label: what messages call it: the path of the file, or of its index.
-        format: safetensors, npz, hdf5 or keras. For an index, the format of its shards.
+        format: safetensors, npz, hdf5, keras or pytorch. For an index, the format of its shards.
         tensors: by name, as the file spells it.
         files: every file that it is read from.
         group_attributes: for HDF5, the text attributes of each group that has any. The root is "".

@@ -13,13 +13,28 @@ from converter.tensor import MappedFile
 from converter.text import listed
 
 INDEX_SUFFIX = ".index.json"
-_FORMATS = {".safetensors": "safetensors", ".npz": "npz", ".h5": "hdf5", ".hdf5": "hdf5", ".keras": "keras"}
-_SIGNATURES = {"safetensors": rb"....\x00{4}\{", "npz": rb"PK", "hdf5": rb"\x89HDF", "keras": rb"PK"}
+_FORMATS = {
+    ".safetensors": "safetensors",
+    ".npz": "npz",
+    ".h5": "hdf5",
+    ".hdf5": "hdf5",
+    ".keras": "keras",
+    ".pt": "pytorch",
+    ".pth": "pytorch",
+}
+_SIGNATURES = {
+    "safetensors": rb"....\x00{4}\{",
+    "npz": rb"PK",
+    "hdf5": rb"\x89HDF",
+    "keras": rb"PK",
+    "pytorch": rb"PK|\x80",
+}
+_SINGLE_FILES = ("model.safetensors", "diffusion_pytorch_model.safetensors")
 _HEAD_BYTES = 1024
 
 
 def is_checkpoint_path(path: object) -> bool:
-    """Whether this is the name of a weights file or of a shard index, or a folder that holds an index."""
+    """Whether this is the name of a weights file or of a shard index, or a folder that holds a model."""
     if not isinstance(path, str | os.PathLike):
         return False
     name: str = os.fspath(path)
@@ -43,8 +58,10 @@ def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
 
 
 def _indexes_in(folder: str) -> list[str]:
+    """Or else the one file that a Hugging Face model has without shards."""
     names = os.listdir(folder) if os.path.isdir(folder) else []
-    return sorted(name for name in names if name.endswith(tuple(s + INDEX_SUFFIX for s in _FORMATS)))
+    indexes = sorted(name for name in names if name.endswith(tuple(s + INDEX_SUFFIX for s in _FORMATS)))
+    return indexes or [name for name in _SINGLE_FILES if name in names][:1]
 
 
 def _mapped(path: str) -> MappedFile:

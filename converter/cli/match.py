@@ -22,7 +22,9 @@ EXAMPLE = """example:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="an ONNX file, or hf://owner/repo/path.onnx")
+    parser.add_argument(
+        "model", metavar="MODEL", nargs="+", help="an ONNX file, or hf://owner/repo/path.onnx"
+    )
     add_like_flag(parser, required=True)
     parser.add_argument(
         "-o", "--output", metavar="CONFIG", help="the YAML file to write; by default, print it"

@@ -59,7 +59,7 @@ def add_like_flag(parser: argparse.ArgumentParser, required: bool) -> None:
         metavar="TARGET",
         required=required,
         help="your model: package.module:factory or file.py:factory, which is run to prove the port; "
-        "or a checkpoint of it, untrained",
+        "a Hugging Face config.json, its folder or hf://owner/repo; or a checkpoint of it, untrained",
     )
 
 

@@ -10,8 +10,11 @@ Start at `porting`, which makes the runs, calls the search and proves what it fi
    `lookups`, `cells` or `vectors`. `inversion` solves for the parameters, `picking` spells an order of
    elements as steps, and `filling` holds the result.
 4. `accounts` says what became of every tensor on both sides, or `refusals` says where the models part.
+5. For several files, `parts` finds what each computes, and `merging` joins their ports.
 """
 
-from converter.lockstep.porting import port
+from converter.lockstep.merging import Source, port_parts
+from converter.lockstep.parts import NoPartFits
+from converter.lockstep.porting import Settings, port
 
-__all__ = ["port"]
+__all__ = ["NoPartFits", "Settings", "Source", "port", "port_parts"]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -23,6 +23,7 @@ from converter.text import collapsed, counted
 
 _ARITHMETIC = {*steps.BINARY, *steps.FUNCTIONS, *steps.REDUCTIONS}
 _UNREAD = "inference never reads it"
+UNFED = "it feeds no output of the ONNX model"
 
 
 class Accounts:
@@ -33,24 +34,35 @@ class Accounts:
         allow_missing: Sequence[str],
         dropped: Callable[[], frozenset[str]],
         has_own_inputs: bool,
+        leaves_gaps: bool,
     ) -> None:
         self._live, self._model, self._graph = live, reference.model, reference.graph
         self._allow_missing, self._dropped, self._has_own_inputs = allow_missing, dropped, has_own_inputs
         self._exercised: set[str] = set()
+        self._leaves_gaps = leaves_gaps
         self._read: set[str] = set()
+        self._feeding: set[str] = set()
         self._evidence: dict[str, str] = {}
         self._failures: list[str] = []
+
+    @property
+    def read(self) -> frozenset[str]:
+        """The parameters that any output of the user's model depends on."""
+        return frozenset(self._read)
 
     def empty_filling(self) -> Filling:
         slots = {key: each.slot for key, each in self._live.survey.parameters.items()}
         allowed = {key: slot._replace(optional=True) for key, slot in slots.items() if self._is_allowed(key)}
         return Filling(slots | allowed, lambda key: self._live.value(key).astype(np.float32, copy=False))
 
-    def note(self, probe: Probe, tape: Tape, choices: Sequence[Choice]) -> None:
-        """A search has succeeded."""
+    def note(self, probe: Probe, tape: Tape, choices: Sequence[Choice], places: Iterable[str]) -> None:
+        """A search has succeeded, for the outputs in these places."""
         guarded = (var for node in tape.nodes if node.kind is Kind.GUARD for var in node.inputs)
         self._read.update(
             var.key for var in upstream([*tape.outputs.values(), *guarded]) if var.key is not None
+        )
+        self._feeding.update(
+            var.key for var in upstream([tape.outputs[place] for place in places]) if var.key is not None
         )
         self._exercised |= probe.exercised
         for choice in choices:
@@ -95,7 +107,7 @@ class Accounts:
             if key in integers:
                 pieces, self._evidence[key] = [Piece(integers[key])], "the models agree with these numbers"
             elif not filling.is_complete(key) or pieces[0].is_kept:
-                kept[key] = self._why_kept(key, slot, bool(pieces) and not pieces[0].is_kept)
+                kept[key] = self._why_kept(key, slot, pieces)
                 pieces = [
                     *(piece for piece in pieces if not piece.is_kept),
                     Piece(steps.from_array(self._live.value(key))),
@@ -110,7 +122,7 @@ class Accounts:
             kept,
             left_out,
             list(self._notes(entries, kept, self._untried(filling))),
-            unread=frozenset(key for key, reason in kept.items() if reason == _UNREAD),
+            unread=frozenset(key for key, reason in kept.items() if reason in (_UNREAD, UNFED)),
             weight_count=len(self._model.weights),
         )
 
@@ -127,6 +139,9 @@ class Accounts:
 
     def _is_allowed(self, key: str) -> bool:
         return bool(self._allow_missing) and is_allowed(key, self._allow_missing)
+
+    def _is_gap(self, key: str) -> bool:
+        return self._leaves_gaps and key not in self._feeding
 
     def _untried(self, filling: Filling) -> list[str]:
         """The weights that no run has read, other than copies of those that one did read."""
@@ -166,40 +181,43 @@ class Accounts:
         lacking = [
             k
             for k, s in filling.slots.items()
-            if k in self._read and k not in filling.pieces and not s.optional
+            if k in self._read and k not in filling.pieces and not s.optional and not self._is_gap(k)
         ]
         if lacking:
-            yield _listing(
+            yield listing(
                 "the file has no output that these parameters feed, and so no values for them", lacking
             )
-            yield f"to keep the values that they have, pass {_flags(lacking, filling.slots)}"
+            yield f"to keep the values that they have, pass {allowing_flags(lacking, filling.slots)}"
         if partial := self._partial(filling):
-            yield _listing(
+            yield listing(
                 "the file holds only a part of these parameters, as after an export with fixed sizes", partial
             )
-            flags = _flags(partial, filling.slots)
+            flags = allowing_flags(partial, filling.slots)
             yield f"export again with open sizes; or, to keep the rest as it is, pass {flags}"
         if untried and (unread or not self._has_own_inputs):
-            yield _listing(
+            yield listing(
                 "no trial input made the ONNX model and yours use these weights of the file", untried
             )
             yield from self._failures
             yield "give inputs that do with --inputs, or leave the weights out with a config's `drop` rule"
         elif overlooked := self._overlooked(filling):
-            yield _listing("these weights of the file have no place in your model", overlooked)
-            yield f"if the parameters below are not meant for them, pass {_flags(unread, filling.slots)}"
+            yield listing("these weights of the file have no place in your model", overlooked)
+            flags = allowing_flags(unread, filling.slots)
+            yield f"if the parameters below are not meant for them, pass {flags}"
         else:
             return
         if unread:
-            yield _listing("your model did not use these parameters", unread)
+            yield listing("your model did not use these parameters", unread)
 
-    def _why_kept(self, key: str, slot: Slot, is_partial: bool) -> str:
-        if is_partial:
+    def _why_kept(self, key: str, slot: Slot, pieces: Sequence[Piece]) -> str:
+        if pieces and not pieces[0].is_kept:
             return "the file holds only a part of it"
         if not slot.dtype.is_float:
             return "it holds whole numbers that your model sets"
         if key not in self._read:
             return _UNREAD
+        if not pieces and self._is_gap(key) and not self._live.survey.parameters[key].slot.optional:
+            return UNFED
         return "allowed to be missing" if self._is_allowed(key) else "a buffer that your model sets"
 
     def _why_left_out(self, name: str) -> str:
@@ -252,11 +270,11 @@ class Accounts:
                 yield from (f"  {row}" for row in collapsed(names))
 
 
-def _listing(heading: str, names: Sequence[str]) -> str:
+def listing(heading: str, names: Sequence[str]) -> str:
     return "\n".join([f"{heading}:", *(f"  {row}" for row in collapsed(names))])
 
 
-def _flags(keys: Sequence[str], slots: Mapping[str, Slot]) -> str:
+def allowing_flags(keys: Sequence[str], slots: Collection[str]) -> str:
     """The widest modules that hold nothing else."""
     chosen = set(keys)
     shared = {

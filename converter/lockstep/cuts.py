@@ -59,7 +59,9 @@ def later_shapes(var: Var) -> Iterator[Shape]:
 
 def _cutting(var: Var) -> list[Node]:
     return [
-        node for node in following(var) if node.kind in MOVING and 0 < node.output.size < _data_of(node)[0].size
+        node
+        for node in following(var)
+        if node.kind in MOVING and 0 < node.output.size < _data_of(node)[0].size
     ]
 
 

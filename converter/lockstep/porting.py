@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, suppress
-from functools import partial
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
+from functools import cached_property, partial
 from itertools import islice
 from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,47 +42,92 @@ _MOST_ROUNDS = 12
 _Proof = tuple[Feed, Mapping[str, str]]
 
 
-def port(
-    live: LiveModel,
-    model: Model,
-    config: Config,
-    layout: Layout,
-    trial: Trial,
-    allow_missing: Sequence[str],
-    keep: bool,
-    progress: Callable[[int, int], object] | None,
-) -> Match:
+class Settings(NamedTuple):
+    """With `leaves_gaps`, parameters that feed no output of the file need not be in `allow_missing`."""
+
+    config: Config
+    layout: Layout
+    allow_missing: Sequence[str]
+    progress: Callable[[int, int], object] | None
+    leaves_gaps: bool = False
+
+
+def port(live: LiveModel, model: Model, trial: Trial, settings: Settings, keep: bool) -> Match:
     """The model stays filled only if it is to `keep` the weights, and they were proved."""
+    with closing(reference_for(model, live)) as reference, np.errstate(all="ignore"):
+        return Porting(live.facing(model), reference, trial, settings).port(keep)
+
+
+def reference_for(model: Model, live: LiveModel) -> Reference:
     graph = build_graph(model)
-    try:
+    with _naming(model, live):
         if graph.problems:
             raise MatchError(*graph.problems)
-        with closing(Reference(model, graph)) as reference, np.errstate(all="ignore"):
-            return _Porting(live, reference, config, layout, trial, allow_missing, progress).port(keep)
+    return Reference(model, graph)
+
+
+@contextmanager
+def _naming(model: Model, live: LiveModel) -> Iterator[None]:
+    try:
+        yield
     except MatchError as error:
         first, *rest = error.problems
         raise MatchError(f"{model.label} and {live.label}: {first}", *rest) from error.__cause__
 
 
-class _Porting:
-    def __init__(
-        self,
-        live: LiveModel,
-        reference: Reference,
-        config: Config,
-        layout: Layout,
-        trial: Trial,
-        allow_missing: Sequence[str],
-        progress: Callable[[int, int], object] | None,
-    ) -> None:
+class Porting:
+    """One file into one model, or into one part of it. `match` is the result of `port`.
+
+    `steps` counts those of its searches, which end at `most_steps`.
+    """
+
+    match: Match
+
+    def __init__(self, live: LiveModel, reference: Reference, trial: Trial, settings: Settings) -> None:
         self._live, self._reference, self._trial = live, reference, trial
         self._runner = Runner(live, reference, trial)
-        self._pins = Pins(reference.model, config, layout, live)
-        self._cells = Cells(reference.model, reference.graph, layout)
-        self._accounts = Accounts(live, reference, allow_missing, self._pins.dropped, bool(trial.inputs))
-        self._progress = progress or (lambda done, total: None)
+        self._pins = Pins(reference.model, settings.config, settings.layout, live)
+        self._cells = Cells(reference.model, reference.graph, settings.layout)
+        self._accounts = Accounts(
+            live,
+            reference,
+            settings.allow_missing,
+            self._pins.dropped,
+            bool(trial.inputs),
+            settings.leaves_gaps,
+        )
+        self._tell = settings.progress or (lambda done, total: None)
+        self.steps, self.most_steps = 0, math.inf
+        self._proofs: Sequence[_Proof] = ()
+
+    @property
+    def live(self) -> LiveModel:
+        return self._live
+
+    @property
+    def reference(self) -> Reference:
+        return self._reference
+
+    @property
+    def read(self) -> frozenset[str]:
+        return self._accounts.read
+
+    @cached_property
+    def filled(self) -> frozenset[str]:
+        return frozenset(self.match.entries.keys() - self.match.kept.keys())
 
     def port(self, keep: bool) -> Match:
+        with _naming(self._reference.model, self._live):
+            self.match = self._port_with_any_integers(keep)
+        return self.match
+
+    def prove_again(self) -> None:
+        """With the values that the model holds now, and on new inputs."""
+        with _naming(self._reference.model, self._live), closing(self._reference):
+            for feed, pairing in self._proofs:
+                self._prove(fresh_feed(self._reference, self._trial, feed, 2), pairing)
+
+    def _port_with_any_integers(self, keep: bool) -> Match:
         try:
             return self._port(keep)
         except Stuck as stuck:
@@ -134,11 +181,17 @@ class _Porting:
                     continue
                 if run.misfit:
                     raise Stuck(0, list(run.misfit), False)
-                self._accounts.note(run.onnx.probe, run.tape, search.choices.made)
+                self._accounts.note(run.onnx.probe, run.tape, search.choices.made, pairing.values())
                 return filling, pairing
         furthest = max(refusals, key=lambda stuck: stuck.number)
         furthest.problems += run.misfit
         raise furthest
+
+    def _progress(self, done: int, total: int) -> None:
+        self.steps += 1
+        if self.steps > self.most_steps:
+            raise MatchError(f"the search stopped at its bound of {self.most_steps} steps")
+        self._tell(done, total)
 
     def _agrees(self, stage: Stage, feed: Feed, pairing: Mapping[str, str], place: str) -> bool:
         """Loosely, but element by element. The proof is the strict judge."""
@@ -178,6 +231,7 @@ class _Porting:
             for feed, pairing in proofs:
                 self._prove(fresh_feed(self._reference, self._trial, feed, 1), pairing)
             loan.is_kept = keep
+        self._proofs = proofs
         return match._replace(proved=True)
 
     def _prove(self, feed: Feed, pairing: Mapping[str, str]) -> None:

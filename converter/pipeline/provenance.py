@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from converter.mapping.plan import Plan
 from converter.reader import Model
@@ -12,16 +12,20 @@ from converter.text import printable
 from converter.version import __version__
 
 
-def metadata_for(model: Model, plan: Plan) -> dict[str, str]:
-    source = {
+def _source(model: Model) -> dict[str, object]:
+    return {
         "file": model.path and printable(os.path.basename(model.path)),
         "size": model.file_size,
         "producer": f"{model.producer_name} {model.producer_version}".strip(),
         "opsets": model.opsets,
     }
+
+
+def metadata_for(models: Sequence[Model], plan: Plan) -> dict[str, str]:
     records = {
-        "source": source,
-        "convs": [conv.to_dict() for conv in model.convs],
+        "source": _source(models[0]),
+        "sources": [_source(model) for model in models] if len(models) > 1 else None,
+        "convs": [conv.to_dict() for model in models for conv in model.convs],
         "original_names": plan.original_names,
         "original_dtypes": plan.original_dtypes,
     }

@@ -37,6 +37,14 @@ class Output:
         return old
 
     def write(self, writer: Writer, metadata: Mapping[str, str], progress: Progress | None) -> None:
+        with staging_folder(self._path) as folder:
+            old = self.check()
+            self._stage(folder, writer, metadata, progress)
+            shards.replace(folder, self.paths, old)
+
+    def _stage(
+        self, folder: str, writer: Writer, metadata: Mapping[str, str], progress: Progress | None
+    ) -> None:
         done, total = 0, self._plan.nbytes if progress else 0
 
         def advance(nbytes: int) -> None:
@@ -45,21 +53,14 @@ class Output:
             if progress:
                 progress(done, total)
 
-        with staging_folder(self._path) as folder:
-            old = self.check()
-            advance(0)
-            for path, tensors in self._files.items():
-                own = for_shard(metadata, self._plan, tensors) if self._sharded else metadata
-                with FileContents(
-                    tensors, own, self._plan.group_attributes, progress and advance
-                ) as contents:
-                    self._run_writer(writer, os.path.join(folder, os.path.basename(path)), contents)
-            if self._sharded:
-                with open(
-                    os.path.join(folder, os.path.basename(self.paths[-1])), "w", encoding="utf-8"
-                ) as file:
-                    file.write(shards.index_text(self._files))
-            shards.replace(folder, self.paths, old)
+        advance(0)
+        for path, tensors in self._files.items():
+            own = for_shard(metadata, self._plan, tensors) if self._sharded else metadata
+            with FileContents(tensors, own, self._plan.group_attributes, progress and advance) as contents:
+                self._run_writer(writer, os.path.join(folder, os.path.basename(path)), contents)
+        if self._sharded:
+            with open(os.path.join(folder, os.path.basename(self.paths[-1])), "w", encoding="utf-8") as file:
+                file.write(shards.index_text(self._files))
 
     def _run_writer(self, writer: Writer, path: str, contents: FileContents) -> None:
         try:

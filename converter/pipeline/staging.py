@@ -171,8 +171,13 @@ def _release(folder: str, lock: str, descriptor: int, ours: bool) -> None:
 
 def _clear(folder: str) -> None:
     for name in os.listdir(folder):
-        if name != _LOCK:
-            os.unlink(os.path.join(folder, name))
+        path = os.path.join(folder, name)
+        if stat.S_ISDIR(os.lstat(path).st_mode):
+            from shutil import rmtree
+
+            rmtree(path)
+        elif name != _LOCK:
+            os.unlink(path)
 
 
 def _is_open_as(path: str, descriptor: int) -> bool:

@@ -24,6 +24,7 @@ from converter.text import suggestion
 
 if TYPE_CHECKING:
     from converter.proof.inputs import Feed
+    from converter.reader import Model
 
 __all__ = ["LiveModel", "Loan", "Observation", "RunError"]
 
@@ -52,6 +53,9 @@ class LiveModel(ABC):
     channels_last = True
     # Whether values put into the model stay in the user's own object.
     holds_weights = True
+    # The path of the member or the method that a call runs, and whether that is all of the model.
+    part = ""
+    is_whole = True
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -70,6 +74,14 @@ class LiveModel(ABC):
     @property
     def is_built(self) -> bool:
         return True
+
+    def facing(self, onnx: Model) -> LiveModel:
+        """The same model, called as that file's inputs and outputs suggest."""
+        return self
+
+    def parts(self) -> Iterator[tuple[LiveModel, int | None]]:
+        """The same model, with a member or a method for what a call runs; and the size of that, if known."""
+        return iter(())
 
     def describe(self) -> Target:
         slots = [parameter.slot for parameter in self.survey.parameters.values()]

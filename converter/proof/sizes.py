@@ -43,11 +43,12 @@ def sizes_to_try(reference: Reference) -> Iterator[Sizes]:
     field, stride = _reach(reference)
     is_wave = stride > 1 and any(_is_wave(value, reference) for value in reference.model.inputs)
     usual = field + (_LENGTHS[0] - 1) * stride if is_wave else _LENGTHS[0]
-    yield Sizes(usual)
+    cached = Sizes(usual, past=_LENGTHS[0] // 2, later_length=1)
+    yield cached if _needs_cache(reference) else Sizes(usual)
     hinted = _hinted_lengths(reference)
     for length, side in zip_longest(hinted, _hinted_sides(reference, hinted, stride)):
         yield Sizes(length or usual, side or _SIDES[0])
-    yield Sizes(usual, past=_LENGTHS[0] // 2, later_length=1)
+    yield cached
     for length, side in zip_longest(_LENGTHS, _SIDES):
         yield Sizes(length or usual, side)
     for first in hinted[:3]:
@@ -141,6 +142,14 @@ def declared_by_port(reference: Reference, declared: Sequence[Sequence[int | Non
                 shapes[value.name] = tuple(size or other for size, other in zip(order, usual[value.name]))
                 break
     return shapes
+
+
+def _needs_cache(reference: Reference) -> bool:
+    """With no switch, a decoder that takes the encoder's keys has no way to work them out."""
+    kinds = {name: role.kind for name, role in reference.roles.items()}
+    return "switch" not in kinds.values() and any(
+        kind == "cache" and "encoder" in n for n, kind in kinds.items()
+    )
 
 
 def _meaning(value: ValueInfo, role: Role, axis: int) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -13,14 +15,16 @@ from torch import nn
 
 from converter.errors import ConfigError, ConversionError
 from converter.frameworks.convs import geometry, named_padding
-from converter.frameworks.pytorch import caches
+from converter.frameworks.pytorch import conventions
 from converter.frameworks.pytorch.draws import DRAWS
+from converter.frameworks.pytorch.parts import Part, parts_of
 from converter.frameworks.pytorch.precision import full_precision
 from converter.layers.layer import CONVS
 from converter.mapping.target import Module
-from converter.proof.calling import Watcher, bind, joined
+from converter.proof.calling import Watcher, joined
 from converter.proof.live import LiveModel
 from converter.proof.survey import Survey, kind_of
+from converter.reader import Model
 from converter.tensor import DTYPES, Array
 from converter.text import listed
 
@@ -44,6 +48,12 @@ _KINDS = {
 class PyTorchModel(LiveModel):
     layout = "pytorch"
     channels_last = False
+
+    def __init__(self, model: Any) -> None:
+        super().__init__(model)
+        self._part = Part("", model, model)
+        self._inputs: Sequence[str] = ()
+        self._outputs: Sequence[str] = ()
 
     def _survey(self) -> Survey:
         survey, seen = Survey(), set()
@@ -90,19 +100,32 @@ class PyTorchModel(LiveModel):
             )
         return {name: keys[id(value)] for name, value in state.items()}
 
+    def facing(self, onnx: Model) -> PyTorchModel:
+        view = self._view(self._part)
+        view._inputs, view._outputs = [v.name for v in onnx.inputs], [v.name for v in onnx.outputs]
+        view.is_whole = not conventions.skips_encoder(self._part.signature(), view._inputs)
+        return view
+
+    def parts(self) -> Iterator[tuple[LiveModel, int | None]]:
+        for part in parts_of(self.model):
+            view = self._view(part)
+            view.label, view.part, view.is_whole = f"{self.label}.{part.path}", part.path, False
+            yield view, part.size()
+
+    def _view(self, part: Part) -> PyTorchModel:
+        view = copy.copy(self)
+        view.survey, view._part = self.survey, part
+        return view
+
     def signature(self) -> inspect.Signature:
-        try:
-            return inspect.signature(self.model.forward)
-        except ValueError:  # A traced module has none.
-            return inspect.signature(lambda *inputs: None)
+        return conventions.as_exported(self._part.signature(), self._inputs)
 
     def call(self, tensors: Mapping[str, Any]) -> Any:
-        signature = self.signature()
-        args, kwargs = bind(signature, caches.packed(self.model, signature, tensors))
-        return self.model(*args, **kwargs)
+        part = self._part
+        return conventions.call(part.owner, part.function, part.signature(), tensors, self._outputs)
 
     def results(self, result: Any) -> dict[str, Any]:
-        return super().results(result) | caches.unpacked(result)
+        return super().results(result) | conventions.hidden_results(result, self._is_noisy)
 
     def is_array(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor) and not value.is_nested
@@ -146,7 +169,8 @@ class PyTorchModel(LiveModel):
 def _attributes_kept(module: Any) -> Iterator[None]:
     """A module may cache what it derives from its parameters, which would outlive their values."""
     attributes = vars(module)
-    tables = [(table, dict(table)) for table in (attributes, *attributes.values()) if type(table) is dict]
+    kinds = (dict, OrderedDict)  # Its hooks go too, with the flag which says that it has added them.
+    tables = [(table, dict(table)) for table in (attributes, *attributes.values()) if type(table) in kinds]
     try:
         yield
     finally:
