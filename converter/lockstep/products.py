@@ -29,6 +29,7 @@ def product_options(turn: Turn) -> Iterator[Option]:
         rotation = _sibling_rotation(turn)
         rotated = rotation and designer.rotations(blueprint).get(rotation)
         yield Option(key, partial(_attempt, turn, rotated or blueprint))
+    yield from (Option((key, "aligned"), partial(_aligned, turn, blueprint)) for key, blueprint in plain)
     for key, blueprint in plain if Freedom.KERNELS in turn.freedom else ():
         yield from (Option((key, *name), attempt) for name, attempt in _variants(turn, designer, blueprint))
     if Freedom.VECTORS in turn.freedom and not turn.follows_a_guess:
@@ -39,7 +40,6 @@ def product_options(turn: Turn) -> Iterator[Option]:
 def _variants(
     turn: Turn, designer: Designer, blueprint: Blueprint
 ) -> Iterator[tuple[tuple[Hashable, ...], Callable[[], Outcome | None]]]:
-    yield ("aligned",), partial(_aligned, turn, blueprint)
     yield ("rescaled",), partial(_attempt, turn, blueprint, may_rescale=True)
     for at, columns in enumerate(_window_orders(turn.site, blueprint.kernels[0])):
         yield ("window", at), partial(_attempt, turn, blueprint, columns)
@@ -168,6 +168,15 @@ def _fingerprints(turn: Turn, blueprint: Blueprint, output: Array) -> tuple[Fing
     return min(crops(output, theirs.size), key=expected.distance), expected
 
 
+def _is_mirrored(turn: Turn, offer: Site, output: Array) -> bool:
+    """Where a transposed conv's windows do not overlap, a flipped kernel gives the same numbers elsewhere."""
+    if offer.node.name != "ConvTranspose":
+        return False
+    theirs = turn.stage.probe.array(offer.node.output)
+    forms = [form for form in (theirs, np.moveaxis(theirs, 1, -1)) if form.shape == output.shape]
+    return bool(forms) and not any(agree(output, form, 10 * turn.stage.locator.tolerance) for form in forms)
+
+
 def _as_weight(site: Site, kernel: Entry, columns: Array | None) -> Entry:
     if columns is not None:
         kernel = picked(
@@ -196,6 +205,12 @@ def _attempt(
     found, expected = _fingerprints(turn, blueprint, stage.replay.tape.numpy(results[0]))
     agrees = found.distance(expected) <= tolerance
     if (may_rescale or is_blind) and agrees:
+        return None
+    if (
+        agrees
+        and turn.freedom is not Freedom.ALL
+        and _is_mirrored(turn, blueprint.kernels[0].site, stage.replay.tape.numpy(results[0]))
+    ):
         return None
     if may_rescale and found.rms and np.isfinite(found.rms):
         factor = short(expected.rms / found.rms, 2e-6)

@@ -12,7 +12,7 @@ from converter.tensor import Array
 
 
 class Recorder:
-    """Knows the framework's arrays by identity, and so keeps them alive. One never seen is a constant."""
+    """Knows the framework's arrays by identity. One that it has never seen is a constant."""
 
     def __init__(self, tape: Tape, is_float: Callable[[Any], bool], constant: Callable[[Any], Any]) -> None:
         """`constant` gives the form in which an array stays on the tape: float32, and safe from change."""
@@ -23,6 +23,10 @@ class Recorder:
 
     def identity(self, array: Any) -> Hashable:
         return id(array)
+
+    def held(self, array: Any) -> Any:
+        """What keeps the array's identity from going to another."""
+        return array
 
     def start(self, parameters: Mapping[str, Any], inputs: Iterable[Any]) -> None:
         for key, array in parameters.items():
@@ -36,7 +40,7 @@ class Recorder:
         return self.tape
 
     def bind(self, array: Any, var: Var) -> None:
-        self._bound[self.identity(array)] = array, var
+        self._bound[self.identity(array)] = self.held(array), var
 
     def knows(self, array: Any) -> bool:
         return self.identity(array) in self._bound

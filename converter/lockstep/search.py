@@ -58,6 +58,7 @@ class Search:
         self._furthest, self._level, self._tries = -1, 0, 0
         self._problems: list[str] = []
         self._suspects: set[int] = set()
+        self._earliest_changed = 0
         self._is_cut_short = False
 
     def run(self) -> None:
@@ -189,12 +190,13 @@ class Search:
         if number > self._furthest and not (is_after_guess and self._problems):
             self._furthest, self._level, self._tries, self._is_cut_short = number, 0, 0, False
             self._problems = self._hooks.describe(failed, sorted(conflicts, key=_number))
-            self._suspects = {number}
+            self._suspects, self._earliest_changed = {number}, number
         if number == self._furthest:
             self._suspects |= set(map(_number, conflicts))
         while conflicts and self._tries < MOST_TRIES:
             latest = max(conflicts, key=_number)
             self.choices.pop_to(latest.turn.number, self._tape.nodes)
+            self._earliest_changed = min(self._earliest_changed, latest.turn.number)
             latest.blamed |= conflicts - {latest}
             if self._advance(latest):
                 return latest.turn.number
@@ -205,7 +207,7 @@ class Search:
             self._freedom[suspect] = _LEVELS[self._level]
         self._freedom[self._furthest] |= Freedom.KERNELS
         self._level, self._tries = self._level + 1, 0
-        start = min(number, *self._suspects)
+        start = min(number, self._earliest_changed, *self._suspects)
         self.choices.pop_to(start, self._tape.nodes)
         return start - 1
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, islice, product
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from converter.lockstep.sites import Family, Site, core, is_plain, table_of
 from converter.lockstep.spots import Arrangement, Part, Spot
 from converter.lockstep.tape import Kind, Role, Var
 from converter.lockstep.turn import Claim, Freedom, Option, Outcome, Turn, node_name
-from converter.tensor import Array, Entry, steps
+from converter.tensor import Entry, steps
 
 _NEUTRAL = {Family.SHIFT: 0, Family.SCALE: 1}
 _LAYERS = (Family.PRODUCT, Family.LOOKUP, Family.RECURRENT)
@@ -47,12 +47,18 @@ def vector_options(turn: Turn) -> Iterator[Option]:
     defers = bool(idle and direct) and _has_plainer_follower(turn) and not _are_both_derived(turn, direct[0])
     if is_lenient:
         yield from (
-            Option(("aligned", at), partial(_aligned, turn, offer)) for at, offer in enumerate(direct)
+            Option(("aligned", at), partial(_aligned, turn, offer))
+            for at, offer in enumerate(direct or _nearby_alike(turn)[:_MOST_NEARBY])
         )
     yield from idle if defers else ()
     # A batch norm offers several routes, and the first fits the parameters best.
     firsts = list({offer.node.origin: offer for offer in direct[::-1]}.values())[::-1]
     yield from _taking(turn, "direct", direct if is_lenient else firsts, is_lenient)
+    if any(len(var.readers) > 1 for var in site.data):
+        # One branch of an activation that the model spells out, and the file holds as one operation.
+        yield from guesses(
+            turn, [offer for offer in _ranked(turn, turn.direct) if offer.family is Family.OTHER], "branch"
+        )
     is_settled = turn.spot.is_exact and bool(direct or (idle and len(squeezed(core(site.weight).shape)) < 2))
     yield from idle if is_settled and not defers and (is_lenient or not direct) else ()
     if is_lenient or not is_settled:
@@ -63,7 +69,7 @@ def vector_options(turn: Turn) -> Iterator[Option]:
 def _distant_options(turn: Turn, direct: Sequence[Site], is_lenient: bool) -> Iterator[Option]:
     site = turn.site
     others = [offer for offer in _ranked(turn, turn.nearby, by_name=False) if offer not in direct]
-    alike = [offer for offer in others if _is_alike(site, offer) and _fits(turn, offer)]
+    alike = [offer for offer in _nearby_alike(turn) if offer not in direct]
     alike = turn.by_name(alike[: _MOST_OFFERS if is_lenient or not site.data else _MOST_NEARBY])
     turn.rivals |= {Claim(offer) for offer in alike if _follow_one_value(offer, alike[0])}
     yield from _taking(turn, "nearby", alike, is_lenient)
@@ -80,6 +86,11 @@ def _distant_options(turn: Turn, direct: Sequence[Site], is_lenient: bool) -> It
             offer for offer in turn.nearby if offer.family not in _LAYERS and offer not in (*direct, *others)
         ]
         yield from _taking(turn, "shared", taken[:_MOST_NEARBY], True)
+
+
+def _nearby_alike(turn: Turn) -> list[Site]:
+    offers = _ranked(turn, turn.nearby, by_name=False)
+    return [offer for offer in offers if _is_alike(turn.site, offer) and _fits(turn, offer)]
 
 
 def guesses(turn: Turn, offers: Sequence[Site], tier: str = "guessed") -> Iterator[Option]:
@@ -284,25 +295,37 @@ def _joined(turn: Turn, arrangement: Arrangement) -> Outcome | None:
     return Outcome(pieces, evidence, spot=spot)
 
 
-def _feature_axes(weight: Var, data: Var) -> list[int]:
-    return [
-        axis for axis in range(-len(weight.shape), 0) if weight.shape[axis] > 1 and -axis <= len(data.shape)
-    ]
-
-
 def _aligned(turn: Turn, offer: Site) -> Outcome | None:
     """The input has the right values in another order, so the weight follows them."""
-    stage, site = turn.stage, turn.site
-    if not (site.data and offer.data and stage.probe.has_array(offer.data[0])):
+    stage, weight = turn.stage, core(turn.site.weight)
+    if weight.size != core(offer.weight).size:
         return None
-    ours: Array = signatures(stage.replay.array(site.data[0]), _feature_axes(site.weight, site.data[0]))
-    theirs = signatures(stage.probe.array(offer.data[0]), _feature_axes(offer.weight, offer.data[0]))
-    places, weight = find_permutation(ours, theirs, stage.locator.tolerance), core(site.weight)
-    if (
-        places is None
-        or not len(places) == weight.size == core(offer.weight).size
-        or (np.diff(places) == 1).all()
-    ):
+    ours = [signatures(stage.replay.array(var), axes) for var, axes in _feature_values(turn.site)]
+    theirs = [
+        signatures(stage.probe.array(var), axes)
+        for var, axes in _feature_values(offer)
+        if stage.probe.has_array(var)
+    ]
+    found = (find_permutation(one, other, stage.locator.tolerance) for one, other in product(ours, theirs))
+    places = next((places for places in found if places is not None), None)
+    if places is None or (np.diff(places) == 1).all():
         return None
     entry = steps.reshape(picked(steps.reshape(_value(turn, offer), [-1]), 0, places), weight.shape)
     return _take(turn, offer, entry, Arrangement((Part(offer.node.output, weight.size),), places))
+
+
+def _feature_values(site: Site) -> list[tuple[Var, list[int]]]:
+    """The nearest values before a site that have its weight's features, and their axes.
+
+    A norm's scale may meet only the statistics of those.
+    """
+    shape = site.weight.shape
+    axes = [axis for axis in range(-len(shape), 0) if shape[axis] > 1]
+    values = site.data[:1]
+    for var in values:
+        if var.node and not var.node.is_layer and len(values) < _MOST_OFFERS * 2:
+            values += (v for v in var.node.inputs if v.role is Role.ACTIVATION and v not in values)
+    fitting = (
+        v for v in values if all(-axis <= len(v.shape) and v.shape[axis] == shape[axis] for axis in axes)
+    )
+    return [(var, axes) for var in islice(fitting, _MOST_NEARBY)]

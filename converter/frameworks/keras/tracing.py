@@ -25,12 +25,12 @@ class Tracer:
 
             return tracing.Tracer(live).trace(inputs)
         known = live.survey.parameters.items()
+        values = {key: each.handle.value for key, each in known if each.slot.dtype.is_float}
+        if backend == "torch":
+            from converter.frameworks.pytorch.tracing import record
+
+            return record(live, inputs, values)
+        from converter.frameworks.keras.tracing_tensorflow import record_eagerly
+
         with live.inference():
-            values = {key: each.handle.value for key, each in known if each.slot.dtype.is_float}
-            if backend == "torch":
-                from converter.frameworks.pytorch.tracing import record
-
-                return record(live, inputs, values)
-            from converter.frameworks.keras.tracing_tensorflow import record_eagerly
-
             return record_eagerly(live, inputs, values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -41,8 +42,9 @@ def record_eagerly(live: Any, inputs: Mapping[str, Array], variables: Mapping[st
     recorder.start(state, tensors.values())
 
     def note(
-        name: str, given: Sequence[Any], attributes: Sequence[Any], results: Sequence[Any], **_: Any
+        name: str, given: Sequence[Any], attributes: Sequence[Any], results: Sequence[Any], *_: Any, **__: Any
     ) -> None:
+        name = tf.compat.as_str(name)
         if name in _SHAPE_READERS or not any(map(recorder.knows, arrays_in(given, tf.is_tensor))):
             return
         op_callbacks.remove_op_callback(note)
@@ -80,20 +82,23 @@ def _call(
         return tf.identity, {"input": given[0]}
     definition, rest = op_def_registry.get(name), list(given)
     arguments, implied = dict[str, Any](), set[str]()
-    for each in definition.input_arg:
+    function = getattr(tf.raw_ops, name)
+    # The function has names of its own for some inputs.
+    for each, parameter in zip(definition.input_arg, inspect.signature(function).parameters):
         count = stated[each.number_attr] if each.number_attr else len(stated.get(each.type_list_attr, "1"))
         taken, rest = rest[:count], rest[count:]
-        arguments[each.name] = taken if each.number_attr or each.type_list_attr else taken[0]
+        arguments[parameter] = taken if each.number_attr or each.type_list_attr else taken[0]
         implied |= {each.type_attr, each.number_attr, each.type_list_attr}
     if name in _TRANSPOSED:
         arguments["input_sizes"] = np.asarray(arguments["input_sizes"]).tolist()
     if name == "ConcatV2" or name.startswith("Split"):
-        axis = "axis" if "axis" in arguments else "split_dim"
-        arguments["axis"] = int(arguments.pop(axis))
+        arguments["axis"] = int(arguments["axis"])
     arguments |= {key: value for key, value in stated.items() if key not in implied and value is not None}
+    if name == "Squeeze":
+        arguments["axis"] = arguments.pop("squeeze_dims", None)
     if name == "Cast" and tf.as_dtype(arguments["DstT"]).is_floating:
         arguments["DstT"] = tf.float32
-    return getattr(tf.raw_ops, name), arguments
+    return function, arguments
 
 
 def _axes(name: str, ranks: Sequence[int], stated: Mapping[str, Any]) -> Sequence[Axes]:

@@ -21,7 +21,7 @@ from converter.lockstep.recording import (
     replaying,
     with_arrays,
 )
-from converter.lockstep.tape import Axes, Kind, Node, Tape, Var, kinds_by_name
+from converter.lockstep.tape import Axes, Kind, Node, Tape, kinds_by_name
 from converter.proof.calling import replaced
 from converter.proof.live import LiveModel
 from converter.tensor import Array
@@ -42,7 +42,7 @@ _KINDS = kinds_by_name(
     }
 )
 _FUNCTION, _METHOD = type(mx.add), type(vars(mx.array)["reshape"])
-_VIEW, _ASTYPE = mx.array.view, mx.array.astype
+_ARRAY, _VIEW, _ASTYPE = mx.array, mx.array.view, mx.array.astype
 _UNRECORDED = {
     "eval",
     "async_eval",
@@ -92,13 +92,13 @@ class _BufferRecorder(Recorder):
         data = np.asarray(memoryview(_VIEW(array, mx.uint16) if array.dtype == mx.bfloat16 else array))
         return (data.ctypes.data, data.shape, data.strides, str(array.dtype)) if data.size else id(array)
 
-    def bind(self, array: Any, var: Var) -> None:
-        # Another object keeps the memory, since an assignment makes this one stand for a new array.
-        super().bind(_ASTYPE(array, array.dtype) if array.size else array, var)
+    def held(self, array: Any) -> Any:
+        """Another object keeps the memory, since an assignment makes this one stand for a new array."""
+        return _ASTYPE(array, array.dtype) if array.size else array
 
 
 def _is_array(value: Any) -> bool:
-    return isinstance(value, mx.array)
+    return isinstance(value, _ARRAY)
 
 
 def _widened(array: Any) -> Any:
@@ -118,6 +118,22 @@ def _split_norm(norm: Callable[..., Any], count: int) -> Callable[..., Any]:
 
 def _addmm(c: Any, a: Any, b: Any, alpha: float = 1, beta: float = 1, **_: Any) -> Any:
     return (a @ b if alpha == 1 else a @ b * alpha) + (c if beta == 1 else c * beta)
+
+
+class _Constructor:
+    """Stands in for the array class, whose `__init__` cannot be replaced."""
+
+    def __init__(self, construct: Callable[..., Any]) -> None:
+        self._construct = construct
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._construct(*args, **kwargs)
+
+    def __instancecheck__(self, value: Any) -> bool:
+        return _is_array(value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_ARRAY, name)
 
 
 class _Listener:
@@ -146,6 +162,7 @@ class _Listener:
             if (stand_in := self._member(name.strip("_"), member)) is not None:
                 stack.callback(setattr, mx.array, name, member)
                 setattr(mx.array, name, stand_in)
+        stack.enter_context(replaced(mx, "array", _Constructor(self._recorded("init", _ARRAY))))
 
     def _member(self, name: str, member: Any) -> Any:
         if name in ("T", "mT"):
@@ -180,7 +197,10 @@ class _Listener:
                     )
                     axes = _axes(name, args, arrays)
                     kind = _KINDS.get(name, Kind.OTHER)
-                    kind = Kind.OTHER if kind is Kind.PRODUCT and not axes else kind
+                    is_unlike = (kind is Kind.PRODUCT and not axes) or (
+                        kind is Kind.RESHAPE and len(arrays) > 1
+                    )
+                    kind = Kind.OTHER if is_unlike else kind
                     self._recorder.record(
                         Node(name, kind, replaying(function, wide[0], wide[1], _is_array), inputs, axes),
                         results,
@@ -222,7 +242,7 @@ def _rows(array: Any) -> Iterator[Any]:
 
 def _assigned(assign: Callable[..., Any]) -> Callable[..., Any]:
     def assigned(array: Any, index: Any, value: Any) -> Any:
-        assign(copy := mx.array(array), index, value)
+        assign(copy := _ARRAY(array), index, value)
         return copy
 
     return assigned

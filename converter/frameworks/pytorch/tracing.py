@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from converter.frameworks.pytorch.aliasing import AliasingRecorder
+from converter.frameworks.pytorch.aliasing import AliasingRecorder, overlay, window
 from converter.frameworks.pytorch.splitting import SPLITS
 from converter.lockstep.recording import arrays_in, guard, matmul_axes, replaying
 from converter.lockstep.tape import Axes, Kind, Node, Role, Tape, kinds_by_name
@@ -48,11 +48,25 @@ class Tracer:
     def trace(self, inputs: Mapping[str, Array]) -> Tape:
         live = self._live
         known = live.survey.parameters.items()
-        with live.inference(), _in_float32(live.model):
+        with _in_float32(live.model):
             return record(live, inputs, {key: each.handle for key, each in known if each.slot.dtype.is_float})
 
 
 def record(live: LiveModel, inputs: Mapping[str, Array], parameters: Mapping[str, Any]) -> Tape:
+    """The layers' products are not worth computing, unless the model's code looks at what comes of them."""
+    with suppress(Exception, _ValuesMatter), live.inference():
+        return _record(live, inputs, parameters, is_hollow=True)
+    with live.inference():
+        return _record(live, inputs, parameters, is_hollow=False)
+
+
+class _ValuesMatter(BaseException):
+    """Passes through the model's own handlers."""
+
+
+def _record(
+    live: LiveModel, inputs: Mapping[str, Array], parameters: Mapping[str, Any], is_hollow: bool
+) -> Tape:
     device = next((tensor.device for tensor in parameters.values()), None)
 
     def native(array: Array) -> Any:
@@ -61,7 +75,7 @@ def record(live: LiveModel, inputs: Mapping[str, Array], parameters: Mapping[str
     recorder = AliasingRecorder(Tape(native, lambda tensor: _widened(tensor).numpy(force=True)), _widened)
     tensors = live.to_tensors(inputs)
     recorder.start(parameters, tensors.values())
-    mode = _Recording(recorder)
+    mode = _Recording(recorder, is_hollow)
     with ExitStack() as stack:
         # The fused transformer layers would hide their operations.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
@@ -96,9 +110,10 @@ def _is_tensor(value: Any) -> bool:
 
 
 class _Recording(TorchDispatchMode):  # type: ignore[misc]
-    def __init__(self, recorder: AliasingRecorder) -> None:
+    def __init__(self, recorder: AliasingRecorder, is_hollow: bool) -> None:
         super().__init__()
         self._recorder = recorder
+        self._is_hollow = is_hollow
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -127,10 +142,15 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
             recorder.will_write(tensor)
         if is_recorded:
             self._guard(function, name, tensors)
-        result = function(*args, **kwargs)
+        kind = _kind(name, inputs, kwargs)
+        is_skipped = (
+            self._is_hollow and kind is Kind.PRODUCT and any(var.role is Role.WEIGHT for var in inputs)
+        )
+        result = (
+            _blank_product(function, name, args) if is_skipped and not changed else function(*args, **kwargs)
+        )
         if is_recorded and (results := arrays_in(result, _is_tensor)):
             run = _replaying(function, name, args, kwargs, [any(t is c for c in changed) for t in tensors])
-            kind = _kind(name, inputs, kwargs)
             recorder.record(
                 Node(name, kind, run, inputs, _axes(name, args) if kind is Kind.PRODUCT else ()), results
             )
@@ -157,8 +177,17 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
 
     def _note_read(self, tensor: Any) -> None:
         if self._recorder.knows(tensor):
-            tape = self._recorder.tape
-            tape.add(guard(self._recorder.var_of(tensor), tape.numpy(tensor)), ())
+            tape, var = self._recorder.tape, self._recorder.var_of(tensor)
+            if self._is_hollow and var.depth:
+                raise _ValuesMatter
+            tape.add(guard(var, tape.numpy(tensor)), ())
+
+
+def _blank_product(function: Any, name: str, args: Sequence[Any]) -> Any:
+    left, right, *settings = args
+    if name == "convolution":
+        return left.new_zeros(len(left), *function(left[:0], right, *settings).shape[1:])
+    return left.new_zeros(*left.shape[:-1], *right.shape[1:][-1:])
 
 
 @cache
@@ -194,7 +223,7 @@ def _replaying(
         shape = args[1]
         return lambda tensor: [tensor.reshape(shape)]  # Its strides may be others now.
     if name in ("t", "transpose", "permute", "squeeze", "unsqueeze") and any(writes):
-        function, writes = getattr(getattr(torch.ops.aten, name), function._overloadname or "default"), ()
+        function, writes = getattr(torch.ops.aten, name), ()
     if name == "as_strided":
         return _strided(args[0], torch.as_strided(*args, **kwargs))
     narrow = (torch.float16, torch.bfloat16, torch.float64)
@@ -208,5 +237,5 @@ def _replaying(
 
 
 def _strided(source: Any, view: Any) -> Callable[..., Any]:
-    own, wanted = AliasingRecorder.window(source), AliasingRecorder.window(view)
-    return lambda tensor: [AliasingRecorder.overlay([own], wanted, [tensor])]
+    own, wanted = window(source), window(view)
+    return lambda tensor: [overlay([own], wanted, [tensor])]
