@@ -1,5 +1,6 @@
 """Runs the manual's commands and snippets, page by page, in a folder that holds the files they name."""
 
+import json
 import re
 import runpy
 import shlex
@@ -10,10 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import save_file
 
 import converter
 from converter.cli import main
+from tests.support import exports
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -67,6 +70,17 @@ def prepare(page):
         converter.convert("model.onnx", "half.npz", dtype="float16")
     if page.name == "verifying.md":
         converter.convert("model.onnx", "model.safetensors", like="untrained.safetensors")
+    if page.name == "decoders.md":
+        (config,) = (json.loads(code) for language, code in blocks(page) if language == "json")
+        model = exports.trained(transformers.LlamaForCausalLM, transformers.LlamaConfig(**config))
+        exports.causal(Path(), model)
+        Path("config.json").write_text(json.dumps(config))
+    if page.name == "several-files.md":
+        (source,) = (code for _, code in blocks(page) if code.startswith("# autoencoder.py"))
+        Path("autoencoder.py").write_text(source)
+        model = runpy.run_path("autoencoder.py")["Autoencoder"]()
+        for name, width in (("encoder", 64), ("decoder", 8)):
+            torch.onnx.export(getattr(model, name), (torch.randn(1, width),), f"{name}.onnx", dynamo=False)
     for language, code in blocks(page):
         if language == "yaml" and "jobs:" in code:
             Path("jobs.yaml").write_text(code)

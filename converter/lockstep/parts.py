@@ -73,6 +73,8 @@ class Candidates:
             return found[0] if len(found) == 1 else self._named_by_file(found)
         if refusals:
             raise refusals[0]
+        if not callable(self._live.model):
+            raise NoPartFits(f"no member or method of {self._live.label} fits {self._model.label}")
         # Shapes that depend on the weights fit only once those are found.
         porting = porting_for(self._live.facing(self._model))
         try:
@@ -90,8 +92,11 @@ class Candidates:
             return -self._named_inputs(part), abs(math.log(own / size)) if own else _UNKNOWN_GAP
 
         whole = self._live.facing(self._model)
+        if not whole.has_parts:
+            return [whole]
         own = sum(math.prod(each.slot.shape) for each in whole.survey.parameters.values())
-        parts = [(whole, own if whole.is_whole else None), *whole.parts()]
+        parts = [(whole, own if whole.is_whole else None)] if callable(whole.model) else []
+        parts += whole.parts()
         parts = [each for each in parts if required_inputs(each[0].signature()) <= len(self._model.inputs)]
         chosen = [part for part, _ in sorted(parts, key=rank)]
         return chosen[:_MOST_PARTS] + [part for part in chosen[_MOST_PARTS:] if part is whole]

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import inspect
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from converter.layers.layer import CONVS
 from converter.mapping.target import Slot, Target
 from converter.proof.calling import Watcher, leaves, replaced
 from converter.proof.failures import RunError, run_error
+from converter.proof.members import member, member_paths
 from converter.proof.survey import Survey, type_name
 from converter.tensor import DTYPES, Array, Shape, Tensor
 from converter.tensor.base import piece_array
@@ -53,6 +56,8 @@ class LiveModel(ABC):
     channels_last = True
     # Whether values put into the model stay in the user's own object.
     holds_weights = True
+    # Whether `call` can run a member or a method in the place of the model.
+    has_parts = False
     # The path of the member or the method that a call runs, and whether that is all of the model.
     part = ""
     is_whole = True
@@ -81,7 +86,26 @@ class LiveModel(ABC):
 
     def parts(self) -> Iterator[tuple[LiveModel, int | None]]:
         """The same model, with a member or a method for what a call runs; and the size of that, if known."""
-        return iter(())
+        for path in member_paths(self.model, self._children) if self.has_parts else ():
+            if callable(found := member(self.model, path)):
+                view = self._view()
+                view.label, view.part, view.is_whole = f"{self.label}.{path}", path, False
+                if (size := None if inspect.ismethod(found) else self._size(path)) != 0:
+                    yield view, size
+
+    def _view(self) -> Self:
+        view = copy.copy(self)
+        view.survey = self.survey
+        return view
+
+    def _children(self, module: Any) -> Mapping[str, Any]:
+        """The modules directly in a module, by attribute."""
+        return {}
+
+    def _size(self, path: str) -> int | None:
+        """The elements of a member's parameters, if that is known."""
+        slots = (each.slot for each in self.survey.parameters.values())
+        return sum(math.prod(slot.shape) for slot in slots if slot.name.startswith(f"{path}.")) or None
 
     def describe(self) -> Target:
         slots = [parameter.slot for parameter in self.survey.parameters.values()]

@@ -148,3 +148,24 @@ def test_what_takes_one_file_says_so(coder, tmp_path):
     }.items():
         with pytest.raises(converter.ConfigError, match=message):
             call()
+
+
+@pytest.mark.parametrize("framework", ["mlx.nn", "flax.nnx"])
+def test_members_and_methods_in_other_frameworks(framework, tmp_path):
+    library = pytest.importorskip(framework)
+    options = {"rngs": library.Rngs(0)} if framework == "flax.nnx" else {}
+
+    class Halves(library.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder, self.head = library.Linear(6, 4, **options), library.Linear(4, 3, **options)
+
+        def decode(self, z):
+            return library.relu(self.head(z))
+
+    first, second = nn.Linear(6, 4), nn.Sequential(nn.Linear(4, 3), nn.ReLU())
+    files = [exported(first, 6, tmp_path / "a.onnx"), exported(second, 4, tmp_path / "b.onnx")]
+    found = converter.load_into(target := Halves(), files)
+    assert "proved against Halves.decode" in str(found)
+    assert target.encoder.bias[...].tolist() == first.bias.tolist()
+    assert target.head.bias[...].tolist() == second[0].bias.tolist()

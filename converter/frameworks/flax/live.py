@@ -16,6 +16,7 @@ from converter.frameworks.flax.convs import conv_attributes
 from converter.layers.layer import CONVS, RECURRENT
 from converter.mapping.target import Module
 from converter.proof.calling import Watcher, bind, inference_keywords, joined, replaced, watching_classes
+from converter.proof.members import member
 from converter.proof.survey import Survey, kind_of
 
 _KINDS = {
@@ -42,10 +43,15 @@ class FlaxModel(JaxModel):
     """A parameter's handle is its path, as a tuple."""
 
     layout = "flax"
+    has_parts = True
     _is_watched = False
 
+    def _children(self, module: Any) -> Mapping[str, Any]:
+        modules = ((name, child) for name, child in vars(module).items() if isinstance(child, nnx.Module))
+        return {name: child for name, child in modules if not isinstance(child, _CONTAINERS)}
+
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.model)
+        return inspect.signature(member(self.model, self.part))
 
     def call(self, tensors: Mapping[str, Any], state: Mapping[str, Any] | None = None) -> Any:
         """The arrays in `state` stand in for the parameters with those keys."""
@@ -59,7 +65,7 @@ class FlaxModel(JaxModel):
             if joined(*steps) in self.survey.objects:
                 setattr(module, _PATH, joined(*steps))
         args, kwargs = bind(self.signature(), tensors)
-        return clone(*args, **inference_keywords(self.signature()) | kwargs)
+        return member(clone, self.part)(*args, **inference_keywords(self.signature()) | kwargs)
 
     def _survey(self) -> Survey:
         found = []

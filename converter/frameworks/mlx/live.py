@@ -18,6 +18,7 @@ from converter.mapping.target import Module
 from converter.proof import noise
 from converter.proof.calling import Watcher, bind, watching_classes
 from converter.proof.live import LiveModel
+from converter.proof.members import member
 from converter.proof.survey import Survey, kind_of
 from converter.tensor import Array
 
@@ -42,6 +43,7 @@ class MlxModel(LiveModel):
     """A parameter's handle is its key."""
 
     layout = "mlx"
+    has_parts = True
 
     def _survey(self) -> Survey:
         survey, modules = Survey(), dict(self.model.named_modules())
@@ -73,12 +75,15 @@ class MlxModel(LiveModel):
         if pairs:
             self.model.update(tree_unflatten(pairs))
 
+    def _children(self, module: Any) -> Mapping[str, Any]:
+        return {name: child for name, child in module.items() if isinstance(child, nn.Module)}
+
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.model)
+        return inspect.signature(member(self.model, self.part))
 
     def call(self, tensors: Mapping[str, Any]) -> Any:
         args, kwargs = bind(self.signature(), tensors)
-        return self.model(*args, **kwargs)
+        return member(self.model, self.part)(*args, **kwargs)
 
     def _to_tensor(self, array: Array) -> Any:
         return mx.array(array)

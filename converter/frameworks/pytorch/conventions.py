@@ -48,13 +48,13 @@ def as_exported(signature: inspect.Signature, inputs: Collection[str]) -> inspec
 
 
 def call(
-    owner: Any,
     function: Callable[..., Any],
     signature: inspect.Signature,
     tensors: Mapping[str, Any],
     outputs: Collection[str],
 ) -> Any:
-    """`function` is the module `owner` or one of its methods. `outputs` are the file's."""
+    """`function` is a module or one of its methods. `outputs` are the file's."""
+    owner: Any = function.__self__ if inspect.ismethod(function) else function
     if skips_encoder(signature, tensors):
         tensors = _for_decoder(owner, tensors)
     args, kwargs = bind(signature, caches.packed(owner, signature, tensors))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,12 +16,12 @@ from converter.errors import ConfigError, ConversionError
 from converter.frameworks.convs import geometry, named_padding
 from converter.frameworks.pytorch import conventions
 from converter.frameworks.pytorch.draws import DRAWS
-from converter.frameworks.pytorch.parts import Part, parts_of
 from converter.frameworks.pytorch.precision import full_precision
 from converter.layers.layer import CONVS
 from converter.mapping.target import Module
 from converter.proof.calling import Watcher, joined
 from converter.proof.live import LiveModel
+from converter.proof.members import member
 from converter.proof.survey import Survey, kind_of
 from converter.reader import Model
 from converter.tensor import DTYPES, Array
@@ -48,12 +47,10 @@ _KINDS = {
 class PyTorchModel(LiveModel):
     layout = "pytorch"
     channels_last = False
-
-    def __init__(self, model: Any) -> None:
-        super().__init__(model)
-        self._part = Part("", model, model)
-        self._inputs: Sequence[str] = ()
-        self._outputs: Sequence[str] = ()
+    has_parts = True
+    # The names of those of the file that it faces.
+    _inputs: Sequence[str] = ()
+    _outputs: Sequence[str] = ()
 
     def _survey(self) -> Survey:
         survey, seen = Survey(), set()
@@ -101,28 +98,32 @@ class PyTorchModel(LiveModel):
         return {name: keys[id(value)] for name, value in state.items()}
 
     def facing(self, onnx: Model) -> PyTorchModel:
-        view = self._view(self._part)
+        view = self._view()
         view._inputs, view._outputs = [v.name for v in onnx.inputs], [v.name for v in onnx.outputs]
-        view.is_whole = not conventions.skips_encoder(self._part.signature(), view._inputs)
+        view.is_whole = not conventions.skips_encoder(self._own_signature(), view._inputs)
         return view
 
-    def parts(self) -> Iterator[tuple[LiveModel, int | None]]:
-        for part in parts_of(self.model):
-            view = self._view(part)
-            view.label, view.part, view.is_whole = f"{self.label}.{part.path}", part.path, False
-            yield view, part.size()
+    def _children(self, module: Any) -> Mapping[str, Any]:
+        return dict(module.named_children())
 
-    def _view(self, part: Part) -> PyTorchModel:
-        view = copy.copy(self)
-        view.survey, view._part = self.survey, part
-        return view
+    def _size(self, path: str) -> int | None:
+        """Tied parameters count for each member that has them."""
+        module = member(self.model, path)
+        is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+        return 0 if is_container else sum(each.numel() for each in module.parameters())
+
+    def _own_signature(self) -> inspect.Signature:
+        function = member(self.model, self.part)
+        try:
+            return inspect.signature(function if inspect.ismethod(function) else function.forward)
+        except ValueError:  # A traced module has none.
+            return inspect.signature(lambda *inputs: None)
 
     def signature(self) -> inspect.Signature:
-        return conventions.as_exported(self._part.signature(), self._inputs)
+        return conventions.as_exported(self._own_signature(), self._inputs)
 
     def call(self, tensors: Mapping[str, Any]) -> Any:
-        part = self._part
-        return conventions.call(part.owner, part.function, part.signature(), tensors, self._outputs)
+        return conventions.call(member(self.model, self.part), self._own_signature(), tensors, self._outputs)
 
     def results(self, result: Any) -> dict[str, Any]:
         return super().results(result) | conventions.hidden_results(result, self._is_noisy)
