@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converter.api.sources import prefixes, trials_for
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class Options(NamedTuple):
     """The arguments that `load_into`, `convert` and `match` share.
 
-    With `leaves_gaps`, the files may hold any part of the model. `insists` is as for `port_parts`.
+    With `leaves_gaps`, the files may hold any part of the model. `worth_searching` is as for `port_parts`.
     """
 
     inputs: Any = None
@@ -32,7 +32,7 @@ class Options(NamedTuple):
     proof: bool = True
     progress: Progress | None = None
     leaves_gaps: bool = False
-    insists: bool = True
+    worth_searching: Callable[[Sequence[str | None]], bool] | None = None
 
     @property
     def patterns(self) -> Sequence[str]:
@@ -64,7 +64,7 @@ def port_to(
         if len(models) == 1 and not options.leaves_gaps:
             return port(live, models[0], trials[0], settings, keep)
         sources = list(map(Source, models, trials, prefixes(models)))
-        return port_parts(live, sources, settings, keep, options.insists)
+        return port_parts(live, sources, settings, keep, options.worth_searching)
     from converter.mapping.templates import match_template
 
     if not live.is_built:

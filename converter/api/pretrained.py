@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -55,10 +56,13 @@ def _first_fit(
         for cls, settings in choices:
             live = adapt(builder.build(cls, settings))
             _clear(live, options.patterns)
+            has_base = type(getattr(live.model, "base_model", None)) in {other for other, _ in choices} - {
+                cls
+            }
+            judge = partial(_needs_class, live.model.base_model_prefix if has_base else None)
+            own = options._replace(leaves_gaps=True, worth_searching=None if insists else judge)
             try:
-                return live, port_to(
-                    live, models, config, options._replace(leaves_gaps=True, insists=insists)
-                )
+                return live, port_to(live, models, config, own)
             except (MatchError, RunError) as refusal:
                 if insists or not isinstance(refusal, NoPartFits):
                     refusals.append(refusal.with_traceback(None))
@@ -69,6 +73,11 @@ def _first_fit(
     raise MatchError(*refusals[0].problems, f"the config's classes that were tried: {tried}") from refusals[
         0
     ].__cause__
+
+
+def _needs_class(base: str | None, parts: Sequence[str | None]) -> bool:
+    """Whether every file fits a part, and not all fit its `base` model, which is a class of its own."""
+    return None not in parts and any((part or "").partition(".")[0] != base for part in parts)
 
 
 def _clear(live: LiveModel, allowed: Sequence[str]) -> None:

@@ -72,11 +72,11 @@ class Accounts:
         self._failures = self._failures or [f"on inputs that reach them, {problems[0]}"]
 
     def wants_more(self, filling: Filling) -> bool:
-        return bool(self._untried(filling) or self._partial(filling) or self._overlooked(filling))
+        return bool(self._untried(filling) or self.partial(filling) or self._overlooked(filling))
 
     def may_gain_from(self, probe: Probe, filling: Filling) -> bool:
         is_new = not probe.exercised.isdisjoint(self._untried(filling))
-        return is_new or bool(self._partial(filling) or self._overlooked(filling))
+        return is_new or bool(self.partial(filling) or self._overlooked(filling))
 
     def stored_integers(self) -> dict[str, Entry]:
         """For the model's tables of whole numbers: the file's of that name, or its only one of that shape."""
@@ -158,7 +158,7 @@ class Accounts:
         array = self._model.tensors[name].raw()
         return bool((array == array.flat[0]).all())
 
-    def _partial(self, filling: Filling) -> list[str]:
+    def partial(self, filling: Filling) -> list[str]:
         return [
             key for key in filling.pieces if not filling.is_complete(key) and not filling.slots[key].optional
         ]
@@ -188,12 +188,8 @@ class Accounts:
                 "the file has no output that these parameters feed, and so no values for them", lacking
             )
             yield f"to keep the values that they have, pass {allowing_flags(lacking, filling.slots)}"
-        if partial := self._partial(filling):
-            yield listing(
-                "the file holds only a part of these parameters, as after an export with fixed sizes", partial
-            )
-            flags = allowing_flags(partial, filling.slots)
-            yield f"export again with open sizes; or, to keep the rest as it is, pass {flags}"
+        if not self._leaves_gaps:
+            yield from partial_problems(self.partial(filling), filling.slots)
         if untried and (unread or not self._has_own_inputs):
             yield listing(
                 "no trial input made the ONNX model and yours use these weights of the file", untried
@@ -268,6 +264,15 @@ class Accounts:
             if names:
                 yield f"{title}, {counted(len(names), 'tensor')}:"
                 yield from (f"  {row}" for row in collapsed(names))
+
+
+def partial_problems(keys: Sequence[str], every_key: Collection[str]) -> Iterator[str]:
+    if keys:
+        yield listing(
+            "the file holds only a part of these parameters, as after an export with fixed sizes", keys
+        )
+        flags = allowing_flags(keys, every_key)
+        yield f"export again with open sizes; or, to keep the rest as it is, pass {flags}"
 
 
 def listing(heading: str, names: Sequence[str]) -> str:

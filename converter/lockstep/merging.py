@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from converter.errors import MatchError
-from converter.lockstep.accounts import UNFED, allowing_flags, listing
+from converter.lockstep.accounts import UNFED, allowing_flags, listing, partial_problems
 from converter.lockstep.filling import floats
 from converter.lockstep.parts import Candidates, NoPartFits
 from converter.lockstep.porting import Porting, Settings, reference_for
@@ -46,20 +46,22 @@ class _Copy(NamedTuple):
 
 
 def port_parts(
-    live: LiveModel, sources: Sequence[Source], settings: Settings, keep: bool, insists: bool = True
+    live: LiveModel,
+    sources: Sequence[Source],
+    settings: Settings,
+    keep: bool,
+    worth_searching: Callable[[Sequence[str | None]], bool] | None = None,
 ) -> Match:
     """As `port`, but each file may compute any part of the model.
 
-    Unless it `insists`, it raises NoPartFits without a search if a file's shapes fit no part.
+    `worth_searching` gets the likeliest part for each file, if any fits. Its no raises NoPartFits.
     With `settings.leaves_gaps`, the result's `unread` are the parameters that feed no output of any file.
     """
     with ExitStack() as stack, np.errstate(all="ignore"):
         references = [stack.enter_context(closing(reference_for(each.model, live))) for each in sources]
         choices = [Candidates(live, own, each.trial) for own, each in zip(references, sources)]
-        for source, candidates, reference in zip(sources, choices, references):
-            if not insists and next(iter(candidates), None) is None:
-                raise NoPartFits(f"{source.model.label} fits no part of {live.label}")
-            reference.close()
+        if worth_searching and not worth_searching([candidates.likeliest() for candidates in choices]):
+            raise NoPartFits(f"the files do not fit {live.label}")
         portings = []
         # What one file lacks, another may hold.
         lenient = settings._replace(leaves_gaps=True)
@@ -67,6 +69,10 @@ def port_parts(
             portings.append(candidates.ported(lambda part: Porting(part, reference, source.trial, lenient)))  # noqa: B023
             reference.close()
         match, stale = _merged(live, portings, [source.prefix for source in sources])
+        for porting in portings:
+            partial = [key for key in porting.partial if key in match.kept]
+            if problems := list(partial_problems(partial, live.survey.parameters)):
+                raise MatchError(f"{porting.reference.model.label}: {problems[0]}", *problems[1:])
         if not settings.leaves_gaps:
             _refuse_gaps(live, match, portings, settings.allow_missing)
         if keep or stale:

@@ -7,7 +7,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import islice
 
 from converter.errors import MatchError, ModelError, WeightportError
@@ -48,6 +48,10 @@ class Candidates:
             if self._fits(part):
                 self._fitting.append(part)
                 yield part
+
+    def likeliest(self) -> str | None:
+        with closing(self._reference):
+            return next((each.part for each in self), None)
 
     def ported(self, porting_for: Callable[[LiveModel], Porting]) -> Porting:
         """The finished port into the one part that computes the file. The model is left as it was."""

@@ -43,7 +43,10 @@ _Proof = tuple[Feed, Mapping[str, str]]
 
 
 class Settings(NamedTuple):
-    """With `leaves_gaps`, parameters that feed no output of the file need not be in `allow_missing`."""
+    """With `leaves_gaps`, parameters that feed no output of the file need not be in `allow_missing`.
+
+    Nor need those that it holds in part, which the caller must then judge.
+    """
 
     config: Config
     layout: Layout
@@ -82,6 +85,8 @@ class Porting:
     """
 
     match: Match
+    # With `leaves_gaps`, the parameters that the file holds only a part of.
+    partial: Sequence[str] = ()
 
     def __init__(self, live: LiveModel, reference: Reference, trial: Trial, settings: Settings) -> None:
         self._live, self._reference, self._trial = live, reference, trial
@@ -157,6 +162,7 @@ class Porting:
         proofs = [(run.feed, pairing)]
         del run  # Its values would otherwise stay in memory beside the proof's.
         filling = self._with_other_branches(filling, proofs)
+        self.partial = self._accounts.partial(filling)
         return self._proved(self._accounts.match(filling, integers), proofs, keep)
 
     def _search(self, run: Run, earlier: Filling | None) -> tuple[Filling, Mapping[str, str]]:

@@ -42,6 +42,38 @@ def test_the_base_model_is_chosen_and_its_pooler_is_left_out(tmp_path, capsys):
     assert_opens_as(tmp_path / "out", base, POOLER)
 
 
+def test_an_output_that_is_only_named_like_a_heads(tmp_path):
+    model, _ = exports.bert(tmp_path)
+    inputs, axes = {"input_ids": exports.tokens()}, {"input_ids": {1: "n"}}
+    file = exports.export(
+        model, lambda **x: {"logits": model.bert(**x)[0]}, inputs, tmp_path / "a.onnx", axes
+    )
+    converter.convert(file, tmp_path / "out", like=tmp_path)
+    assert json.loads((tmp_path / "out/config.json").read_text())["architectures"] == ["BertModel"]
+
+
+def test_one_file_holds_the_whole_of_a_table_that_another_holds_in_part(tmp_path):
+    sizes = exports.bart_config().to_diff_dict()
+    sizes = {
+        key: sizes[key] for key in sizes if key.startswith(("encoder_", "decoder_", "d_", "vocab", "max_"))
+    }
+    model = trained(transformers.MarianMTModel, transformers.MarianConfig(**sizes, pad_token_id=1))
+    files = exports.seq2seq(tmp_path, model)
+    with pytest.raises(converter.MatchError, match=r"decoder\.onnx: the file holds only a part"):
+        converter.convert(files[:2], tmp_path / "out", like=tmp_path)
+    converter.convert(files, tmp_path / "out", like=tmp_path)
+    loaded = transformers.MarianMTModel.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
+def test_match_writes_the_port_of_one_file(tmp_path):
+    model, file = exports.bert(tmp_path)
+    converter.convert(file, tmp_path / "a.safetensors", config=converter.match(file, tmp_path).data)
+    torch.testing.assert_close(
+        load_file(tmp_path / "a.safetensors"), dict(model.state_dict()), atol=0, rtol=0
+    )
+
+
 def test_a_pooler_that_the_file_holds_is_written(tmp_path):
     model, file = exports.bert(tmp_path, transformers.BertModel, ["last_hidden_state", "pooler_output"])
     converter.convert(file, tmp_path / "out", like=tmp_path)
