@@ -30,7 +30,7 @@ def port_pretrained(
     """The port, and the text of the config that goes with it."""
     builder = Builder(target, models)
     with builder.opened():
-        live, found = _first_fit(builder, models, config, options)
+        live, found = _first_fit(builder, target.classes, models, config, options)
         keys = live.file_keys(None)
         keys = stored_keys(live.model, target.library, keys) if to_folder else keys
         text = config_text(live.model, target.library, config.dtype.name if config.dtype else "float32")
@@ -47,7 +47,7 @@ def port_pretrained(
 
 
 def _first_fit(
-    builder: Builder, models: Sequence[Model], config: Config, options: Options
+    builder: Builder, named: Sequence[str], models: Sequence[Model], config: Config, options: Options
 ) -> tuple[LiveModel, Match]:
     """A class whose shapes fit no file gets a search only if no class's do: its refusal then says why."""
     choices = builder.choices()
@@ -69,6 +69,7 @@ def _first_fit(
             del live
         if refusals:
             break
+        choices.sort(key=lambda choice: choice[0].__name__ not in named)
     tried = ", ".join(cls.__name__ for cls, _ in choices)
     raise MatchError(*refusals[0].problems, f"the config's classes that were tried: {tried}") from refusals[
         0

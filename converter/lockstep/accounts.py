@@ -212,7 +212,7 @@ class Accounts:
             return "it holds whole numbers that your model sets"
         if key not in self._read:
             return _UNREAD
-        if not pieces and self._is_gap(key) and not self._live.survey.parameters[key].slot.optional:
+        if not pieces and self._is_gap(key):
             return UNFED
         return "allowed to be missing" if self._is_allowed(key) else "a buffer that your model sets"
 

@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import converter
 from converter.cli import main
+from converter.frameworks.adapting import adapt
+from converter.pretrained.saving import config_text, stored_keys
 from tests.support import exports
 from tests.support.exports import WIDTHS, assert_opens_as, trained
 
@@ -191,3 +193,20 @@ def test_a_diffusers_autoencoder(tmp_path):
     converter.convert(files, tmp_path / "out", like=tmp_path)
     loaded = diffusers.AutoencoderKL.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt_neox", "dinov2", "llava"])
+def test_the_library_loads_the_keys_of_classes_that_it_converts(kind, tmp_path):
+    text, vision = {"vocab_size": 50, "num_key_value_heads": 2, **WIDTHS}, {"patch_size": 56, **WIDTHS}
+    both = {"text_config": text | {"model_type": "llama"}, "vision_config": vision}
+    settings = {"dinov2": vision, "llava": both}.get(kind, text)
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    heads = {"dinov2": transformers.MODEL_MAPPING, "llava": transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING}
+    model = trained(heads.get(kind, transformers.MODEL_FOR_CAUSAL_LM_MAPPING)[type(config)], config)
+    state = model.state_dict()
+    keys = stored_keys(model, "transformers", adapt(model).file_keys(None))
+    save_file(
+        {name: state[key] for name, key in keys.items()}, tmp_path / "model.safetensors", {"format": "pt"}
+    )
+    (tmp_path / "config.json").write_text(config_text(model, "transformers", "float32"))
+    torch.testing.assert_close(type(model).from_pretrained(tmp_path).state_dict(), state, atol=0, rtol=0)
