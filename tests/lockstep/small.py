@@ -12,38 +12,11 @@ from torch import nn
 import converter
 from tests.zoo.export import strip_names
 
-VECTORS, TOKENS, IMAGES = (2, 6), (2, 5, 6), (1, 3, 8, 8)
 IDS = torch.tensor([[1, 4, 8, 0, 3]])
-
-
-class Net(nn.Module):
-    """`Net(forward, **layers)`: the layers are defined in the order given."""
-
-    def __init__(self, compute, **layers):
-        super().__init__()
-        self.compute = compute
-        for name, layer in layers.items():
-            setattr(self, name, layer)
-
-    def forward(self, x):
-        return self.compute(self, x)
-
-
-def square(**options):
-    return nn.Linear(6, 6, **options)
 
 
 def vector(*shape):
     return nn.Parameter(torch.ones(shape))
-
-
-def chain(*order, defined=None):
-    def compute(self, x):
-        for name in order:
-            x = getattr(self, name)(x).tanh()
-        return x
-
-    return Net(compute, **{name: square() for name in defined or order})
 
 
 class Export:

@@ -11,7 +11,8 @@ from torch import nn
 
 import converter
 from converter.lockstep import search
-from tests.lockstep.small import IMAGES, TOKENS, VECTORS, Export, Net, chain, square, vector
+from tests.lockstep.small import Export, vector
+from tests.support.ports import IMAGES, TOKENS, VECTORS, Net, chain, square
 
 
 def test_a_parameter_that_inference_never_reads_keeps_its_value():

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from tests.lockstep.small import IMAGES, TOKENS, VECTORS, Export, Net, square, vector
+from tests.lockstep.small import Export, vector
+from tests.support.ports import IMAGES, TOKENS, VECTORS, Net, square
 
 FUNCTIONS = {
     "one more": lambda p: 1 + p,

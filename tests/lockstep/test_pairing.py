@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 import converter
-from tests.lockstep.small import IDS, IMAGES, TOKENS, VECTORS, Export, Net, chain, square, vector
+from tests.lockstep.small import IDS, Export, vector
+from tests.support.ports import IMAGES, TOKENS, VECTORS, Net, chain, square
 from tests.zoo import ARCHITECTURES
 from tests.zoo.export import EXPORTERS, export, randomised_source
 

@@ -10,7 +10,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import converter
-from tests.lockstep.small import IDS, IMAGES, TOKENS, Export, Net
+from tests.lockstep.small import IDS, Export
+from tests.support.ports import IMAGES, TOKENS, Net
 
 
 def test_a_1d_conv_as_a_2d_one():

@@ -14,6 +14,8 @@ VECTORS, TOKENS, IMAGES = (2, 6), (2, 5, 6), (1, 3, 8, 8)
 
 
 class Net(nn.Module):
+    """`Net(forward, **layers)`: the layers are defined in the order given."""
+
     def __init__(self, compute, **layers):
         super().__init__()
         self.compute = compute
@@ -28,13 +30,13 @@ def square(**options):
     return nn.Linear(6, 6, **options)
 
 
-def chain(*names):
+def chain(*names, defined=None):
     def compute(self, x):
         for name in names:
             x = getattr(self, name)(x).tanh()
         return x
 
-    return Net(compute, **{name: square() for name in names})
+    return Net(compute, **{name: square() for name in defined or names})
 
 
 def without_names(proto):
