@@ -251,8 +251,8 @@ class Accounts:
         ]
         if norms:
             yield (
-                f"Restored {counted(len(norms), 'folded batch norm')}: exact for inference, but their "
-                "trained statistics are gone, so keep them in inference mode when you fine-tune"
+                f"Restored {counted(len(norms), 'folded batch norm')}: exact for inference, but the "
+                "trained statistics are gone, so keep batch norms in inference mode when you fine-tune"
             )
         derived = [
             k for k, e in entries.items() if e.sources and any(step.op in _ARITHMETIC for step in e.history)

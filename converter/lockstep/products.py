@@ -40,7 +40,8 @@ def product_options(turn: Turn) -> Iterator[Option]:
 def _variants(
     turn: Turn, designer: Designer, blueprint: Blueprint
 ) -> Iterator[tuple[tuple[Hashable, ...], Callable[[], Outcome | None]]]:
-    yield ("rescaled",), partial(_attempt, turn, blueprint, may_rescale=True)
+    if turn.may_rescale:
+        yield ("rescaled",), partial(_attempt, turn, blueprint, may_rescale=True)
     for at, columns in enumerate(_window_orders(turn.site, blueprint.kernels[0])):
         yield ("window", at), partial(_attempt, turn, blueprint, columns)
     for at, variant in enumerate(designer.scalings(blueprint)):

@@ -124,6 +124,8 @@ class Search:
             turn, self.choices.open_at(var for var in site.node.inputs if var.role is Role.ACTIVATION)
         )
         turn.follows_a_guess = choice.follows_a_guess()
+        # A huge scale, taken back by the next kernel, would make any activation pass for a ReLU.
+        turn.may_rescale = not any(earlier.outcome.is_far_fetched for earlier in choice.before)
         if learned := self._learned.get(_signature(turn)):
             own = turn.freedom
             turn.freedom |= learned[1]
@@ -158,7 +160,7 @@ class Search:
                 site for site in turn.nearby if site.family is not family and (is_layer or site.node.is_layer)
             ]
             for option in guesses(turn, others, "crossed"):
-                yield option._replace(attempt=_as_guess(option.attempt))
+                yield option.marked(is_blind=True)
 
     def _advance(self, choice: Choice) -> bool:
         """Settles on the choice's next option that works."""
@@ -214,10 +216,6 @@ class Search:
 
 def _number(choice: Choice) -> int:
     return choice.turn.number
-
-
-def _as_guess(attempt: Callable[[], Outcome | None]) -> Callable[[], Outcome | None]:
-    return lambda: (outcome := attempt()) and outcome._replace(is_blind=True)
 
 
 def _signature(turn: Turn) -> Hashable:

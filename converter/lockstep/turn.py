@@ -47,6 +47,7 @@ class Outcome(NamedTuple):
     is_confirmed: bool = False
     is_blind: bool = False
     rotation: Hashable = None
+    is_far_fetched: bool = False
 
 
 class Option(NamedTuple):
@@ -54,6 +55,9 @@ class Option(NamedTuple):
 
     key: Hashable
     attempt: Callable[[], Outcome | None]
+
+    def marked(self, **changes: Any) -> Option:
+        return Option(self.key, lambda: (outcome := self.attempt()) and outcome._replace(**changes))
 
 
 class Stage:
@@ -81,7 +85,7 @@ class Turn:
         self.key = max(self.free, key=lambda var: var.size).key or "" if self.free else ""
         self.rivals: set[Claim] = set()
         self.blockers: set[Turn] = set()
-        self.follows_a_guess = False
+        self.follows_a_guess = self.may_rescale = False
         self.outcome: Outcome | None = None
         self.remarks: list[str] = []
 

@@ -62,7 +62,9 @@ def vector_options(turn: Turn) -> Iterator[Option]:
     is_settled = turn.spot.is_exact and bool(direct or (idle and len(squeezed(core(site.weight).shape)) < 2))
     yield from idle if is_settled and not defers and (is_lenient or not direct) else ()
     if is_lenient or not is_settled:
-        yield from _distant_options(turn, direct, is_lenient)
+        yield from (
+            each.marked(is_far_fetched=is_settled) for each in _distant_options(turn, direct, is_lenient)
+        )
         yield from () if is_settled else idle
 
 

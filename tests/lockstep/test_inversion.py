@@ -162,3 +162,14 @@ def test_a_missing_bias_is_zero_and_a_real_one_is_never_dropped():
     Export(nn.Sequential(square()), VECTORS).refuses(
         nn.Sequential(square(bias=False)), "ONNX model applies Add"
     )
+
+
+@pytest.mark.parametrize("activation", [nn.GELU, nn.SiLU, nn.Softplus])
+def test_a_huge_scale_never_makes_another_activation_pass_for_a_relu(activation):
+    def net(activation):
+        layers = nn.Conv2d(3, 8, 3, bias=False), nn.BatchNorm2d(8), activation(), nn.Conv2d(8, 4, 1)
+        return nn.Sequential(*layers).eval()
+
+    export = Export(net(nn.ReLU), IMAGES)
+    export.write(net(nn.ReLU))  # Untrained, so that the folded bias is zero.
+    export.refuses(net(activation), "the layer '3' has no counterpart.*applies Relu")
