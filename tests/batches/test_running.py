@@ -32,7 +32,13 @@ def make_zoo(tmp_path, *names):
 def start(tmp_path, *flags):
     command = [sys.executable, "-m", "converter", "batch", tmp_path / "zoo", "-o", tmp_path / "out", *flags]
     return subprocess.Popen(
-        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
+        command,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        # A shell starts a job in the background with Ctrl-C ignored, and children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
