@@ -185,8 +185,9 @@ class Porting:
                 except Stuck as stuck:
                     refusals.append(stuck)
                     continue
-                if run.misfit:
-                    raise Stuck(0, list(run.misfit), False)
+                # The outputs may fit by now, if the weights decide their lengths.
+                if run.misfit and (misfit := self._runner.paired(run.feed, run.onnx, run.tape).misfit):
+                    raise Stuck(0, list(misfit), False)
                 self._accounts.note(run.onnx.probe, run.tape, search.choices.made, pairing.values())
                 return filling, pairing
         furthest = max(refusals, key=lambda stuck: stuck.number)

@@ -88,6 +88,9 @@ class Runner:
             self._replaced = tied
             self._reference.replaced = {value: floats(entry) for value, entry in tied.items()}
             onnx = self.probe(feed)
+        return self.paired(feed, onnx, tape)
+
+    def paired(self, feed: Feed, onnx: Map, tape: Tape) -> Run:
         expected = {name: array.shape for name, array in onnx.probe.outputs.items()}
         actual = {place: var.shape for place, var in tape.outputs.items()}
         arguments = expected, actual, self._trial, may_move(self._live, feed)

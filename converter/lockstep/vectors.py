@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from itertools import chain, islice, product
+from itertools import chain, islice, product, takewhile
 
 import numpy as np
 
@@ -74,6 +74,11 @@ def _distant_options(turn: Turn, direct: Sequence[Site], is_lenient: bool) -> It
     alike = [offer for offer in _nearby_alike(turn) if offer not in direct]
     alike = turn.by_name(alike[: _MOST_OFFERS if is_lenient or not site.data else _MOST_NEARBY])
     turn.rivals |= {Claim(offer) for offer in alike if _follow_one_value(offer, alike[0])}
+    # An operation of another kind that comes first, such as a PRelu, may be what the model spells out.
+    sooner = takewhile(lambda offer: offer not in alike, others) if alike and site.data else ()
+    yield from guesses(
+        turn, [offer for offer in sooner if offer.family is Family.OTHER][:_MOST_NEARBY], "sooner"
+    )
     yield from _taking(turn, "nearby", alike, is_lenient)
     unlike = [
         offer

@@ -212,3 +212,16 @@ def test_the_search_reports_its_progress():
     seen = []
     Export(chain(*"abc"), VECTORS).into(chain(*"abc"), progress=lambda done, total: seen.append(done / total))
     assert seen == sorted(seen) and seen[0] == 0 and seen[-1] > 0.8
+
+
+def test_an_output_whose_length_the_weights_decide():
+    def net():
+        def compute(m, x):
+            counts = (4 * m.duration(x).sigmoid()).round().long()[:, 0] + 1
+            return m.head(x.repeat_interleave(counts, 0))
+
+        return Net(compute, duration=nn.Linear(6, 1), head=nn.Linear(6, 3))
+
+    export, target = Export(net(), (9, 6)), net()
+    nn.init.constant_(target.duration.bias, -9)
+    export.exactly_into(target)
