@@ -31,14 +31,10 @@ def make_zoo(tmp_path, *names):
 
 def start(tmp_path, *flags):
     command = [sys.executable, "-m", "converter", "batch", tmp_path / "zoo", "-o", tmp_path / "out", *flags]
+    # A shell starts a job in the background with Ctrl-C ignored, which a child would inherit.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     return subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        # A shell starts a job in the background with Ctrl-C ignored, and children inherit that.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True
     )
 
 
