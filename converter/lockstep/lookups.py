@@ -9,11 +9,11 @@ from itertools import chain
 from converter.lockstep import cuts
 from converter.lockstep.filling import floats, widened
 from converter.lockstep.fingerprints import Fingerprint, fingerprint
-from converter.lockstep.picking import orders, parts, squeezed
+from converter.lockstep.picking import orders, parts
 from converter.lockstep.sites import Site
 from converter.lockstep.spots import Spot
 from converter.lockstep.turn import Claim, Freedom, Option, Outcome, Turn, node_name
-from converter.tensor import Entry, steps
+from converter.tensor import Entry, squeezed, steps
 
 
 def lookup_options(turn: Turn) -> Iterator[Option]:

@@ -12,7 +12,7 @@ from converter.errors import MatchError
 from converter.lockstep.accounts import UNFED, allowing_flags, listing, partial_problems
 from converter.lockstep.filling import floats
 from converter.lockstep.parts import Candidates, NoPartFits
-from converter.lockstep.porting import Porting, Settings, reference_for
+from converter.lockstep.porting import Porting, Settings, changed_tensors, reference_for
 from converter.mapping.match import Match
 from converter.mapping.patterns import is_allowed
 from converter.proof.inputs import Trial
@@ -76,8 +76,7 @@ def port_parts(
         if not settings.leaves_gaps:
             _refuse_gaps(live, match, portings, settings.allow_missing)
         if keep or stale:
-            changed = {k: e.tensor for k, e in match.entries.items() if k not in match.kept or e.sources}
-            with live.borrowing(changed) as loan:
+            with live.borrowing(changed_tensors(match)) as loan:
                 for porting in stale:
                     porting.prove_again()
                 loan.is_kept = keep

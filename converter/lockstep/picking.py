@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import islice, pairwise, permutations
 from math import prod
 
 import numpy as np
 
-from converter.tensor import Array, Entry, Shape, steps
+from converter.tensor import Array, Entry, Shape, squeezed, steps
 
 _MOST_RUNS = 16
 _MOST_ORDERS = 24
 # Some libraries start their position tables a few rows in.
 _MOST_SPARE_ROWS = 4
-
-
-def squeezed(shape: Sequence[int]) -> Shape:
-    return tuple(length for length in shape if length != 1)
 
 
 def picked(entry: Entry, axis: int, indices: Array) -> Entry:

@@ -33,7 +33,7 @@ from converter.proof.outputs import aligned, errors_of, scale_of
 from converter.proof.proving import may_move, prove
 from converter.proof.reference import Reference
 from converter.reader import Model
-from converter.tensor import Entry
+from converter.tensor import Entry, Tensor
 
 # How far apart two fingerprints of one value may be: at first, and for a model that magnifies rounding.
 _TOLERANCES = (2e-4, 5e-3)
@@ -67,6 +67,13 @@ def reference_for(model: Model, live: LiveModel) -> Reference:
         if graph.problems:
             raise MatchError(*graph.problems)
     return Reference(model, graph)
+
+
+def changed_tensors(match: Match) -> dict[str, Tensor]:
+    """Those that do not simply keep the model's own values."""
+    return {
+        key: entry.tensor for key, entry in match.entries.items() if key not in match.kept or entry.sources
+    }
 
 
 @contextmanager
@@ -233,8 +240,7 @@ class Porting:
         return filling
 
     def _proved(self, match: Match, proofs: Sequence[_Proof], keep: bool) -> Match:
-        changed = (key for key, entry in match.entries.items() if key not in match.kept or entry.sources)
-        with self._live.borrowing({key: match.entries[key].tensor for key in changed}) as loan:
+        with self._live.borrowing(changed_tensors(match)) as loan:
             for feed, pairing in proofs:
                 self._prove(fresh_feed(self._reference, self._trial, feed, 1), pairing)
             loan.is_kept = keep

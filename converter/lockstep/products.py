@@ -203,15 +203,12 @@ def _attempt(
             return None
     entry = _as_weight(site, blueprint.entry(), columns)
     results = stage.replay.apply(site.node, {site.weight: floats(entry)})
-    found, expected = _fingerprints(turn, blueprint, stage.replay.tape.numpy(results[0]))
+    output = stage.replay.tape.numpy(results[0])
+    found, expected = _fingerprints(turn, blueprint, output)
     agrees = found.distance(expected) <= tolerance
     if (may_rescale or is_blind) and agrees:
         return None
-    if (
-        agrees
-        and turn.freedom is not Freedom.ALL
-        and _is_mirrored(turn, blueprint.kernels[0].site, stage.replay.tape.numpy(results[0]))
-    ):
+    if agrees and turn.freedom is not Freedom.ALL and _is_mirrored(turn, blueprint.kernels[0].site, output):
         return None
     if may_rescale and found.rms and np.isfinite(found.rms):
         factor = short(expected.rms / found.rms, 2e-6)

@@ -11,12 +11,12 @@ import numpy as np
 from converter.lockstep import cuts
 from converter.lockstep.filling import Piece, widened
 from converter.lockstep.permutations import find_permutation, signatures
-from converter.lockstep.picking import orders, parts, picked, spreads, squeezed, without_repeats
+from converter.lockstep.picking import orders, parts, picked, spreads, without_repeats
 from converter.lockstep.sites import Family, Site, core, is_plain, table_of
 from converter.lockstep.spots import Arrangement, Part, Spot
 from converter.lockstep.tape import Kind, Role, Var
 from converter.lockstep.turn import Claim, Freedom, Option, Outcome, Turn, node_name
-from converter.tensor import Entry, steps
+from converter.tensor import Entry, squeezed, steps
 
 _NEUTRAL = {Family.SHIFT: 0, Family.SCALE: 1}
 _LAYERS = (Family.PRODUCT, Family.LOOKUP, Family.RECURRENT)
@@ -39,7 +39,7 @@ def vector_options(turn: Turn) -> Iterator[Option]:
     if turn.spot.owed and site.family is Family.SHIFT and size == turn.spot.owed.tensor.size:
         yield Option("owed", partial(_owed, turn, turn.spot.owed))
         return
-    direct = [offer for offer in _ranked(turn, turn.direct) if _is_alike(site, offer) and _fits(turn, offer)]
+    direct = _fitting(turn, _ranked(turn, turn.direct))
     turn.rivals |= {Claim(offer) for offer in direct if offer.data[:1] == direct[0].data[:1]}
     turn.rivals = set({claim.site.node.origin: claim for claim in turn.rivals}.values())
     idle = [Option(("neutral", len(direct)), partial(_neutral, turn))] if site.family in _NEUTRAL else []
@@ -48,7 +48,9 @@ def vector_options(turn: Turn) -> Iterator[Option]:
     if is_lenient:
         yield from (
             Option(("aligned", at), partial(_aligned, turn, offer))
-            for at, offer in enumerate(direct or _nearby_alike(turn)[:_MOST_NEARBY])
+            for at, offer in enumerate(
+                direct or _fitting(turn, _ranked(turn, turn.nearby, by_name=False))[:_MOST_NEARBY]
+            )
         )
     yield from idle if defers else ()
     # A batch norm offers several routes, and the first fits the parameters best.
@@ -71,7 +73,7 @@ def vector_options(turn: Turn) -> Iterator[Option]:
 def _distant_options(turn: Turn, direct: Sequence[Site], is_lenient: bool) -> Iterator[Option]:
     site = turn.site
     others = [offer for offer in _ranked(turn, turn.nearby, by_name=False) if offer not in direct]
-    alike = [offer for offer in _nearby_alike(turn) if offer not in direct]
+    alike = _fitting(turn, others)
     alike = turn.by_name(alike[: _MOST_OFFERS if is_lenient or not site.data else _MOST_NEARBY])
     turn.rivals |= {Claim(offer) for offer in alike if _follow_one_value(offer, alike[0])}
     # An operation of another kind that comes first, such as a PRelu, may be what the model spells out.
@@ -95,8 +97,7 @@ def _distant_options(turn: Turn, direct: Sequence[Site], is_lenient: bool) -> It
         yield from _taking(turn, "shared", taken[:_MOST_NEARBY], True)
 
 
-def _nearby_alike(turn: Turn) -> list[Site]:
-    offers = _ranked(turn, turn.nearby, by_name=False)
+def _fitting(turn: Turn, offers: Sequence[Site]) -> list[Site]:
     return [offer for offer in offers if _is_alike(turn.site, offer) and _fits(turn, offer)]
 
 

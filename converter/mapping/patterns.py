@@ -84,13 +84,6 @@ def _allowance(text: str) -> Pattern:
         raise ConfigError(f"--allow-missing: {error}") from error
 
 
-def literal_pattern(name: str) -> str:
-    """The pattern that matches exactly this name."""
-    if name.startswith(REGEX_PREFIX):
-        return REGEX_PREFIX + re.escape(name)
-    return name.replace("{", "{{").replace("}", "}}")
-
-
 def _parse(text: str) -> Iterator[tuple[str, str, str]]:
     """(literal text, the capture after it, that capture's kind); the last has no capture."""
     literal, position = "", 0

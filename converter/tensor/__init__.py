@@ -1,6 +1,6 @@
 """Lazy tensors: shape and dtype now, bytes only when a writer asks."""
 
-from converter.tensor.base import BLOCK_BYTES, Array, Piece, Shape, Streamed, Tensor, computed
+from converter.tensor.base import BLOCK_BYTES, Array, Piece, Shape, Streamed, Tensor, computed, squeezed
 from converter.tensor.dtypes import DTYPES, DType
 from converter.tensor.entry import Entry, Step
 from converter.tensor.stored import MappedFile, Stored
@@ -19,4 +19,5 @@ __all__ = [
     "Streamed",
     "Tensor",
     "computed",
+    "squeezed",
 ]

@@ -91,6 +91,10 @@ def computed(shape: Shape, dtype: DType, compute: Callable[[], Array], name: str
     return Streamed(shape, dtype, lambda: (compute,), name)
 
 
+def squeezed(shape: Shape) -> Shape:
+    return tuple(length for length in shape if length != 1)
+
+
 def piece_array(piece: Piece, dtype: DType) -> Array:
     """A piece as a flat array of `dtype.storage`."""
     import numpy as np

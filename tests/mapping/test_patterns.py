@@ -1,6 +1,6 @@
 import pytest
 
-from converter.mapping.patterns import Pattern, is_allowed, literal_pattern
+from converter.mapping.patterns import Pattern, is_allowed
 
 
 @pytest.mark.parametrize(
@@ -31,11 +31,6 @@ def test_match(pattern, name, captures):
 
 def test_fill_takes_captures_as_text():
     assert Pattern("{{{x}}}.{x}").fill({"x": r"\1{y}"}) == r"{\1{y}}.\1{y}"
-
-
-@pytest.mark.parametrize("name", ["a.{b}", "}{", "regex:a+", "a*"])
-def test_literal_pattern(name):
-    assert Pattern(literal_pattern(name)).match(name) == {}
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from converter.mapping.porting.attention import pack_projections
 from converter.mapping.target import Slot
 from converter.mapping.templates.leftovers import Account
 from converter.mapping.templates.sides import Sides
-from converter.tensor import Entry, Shape, ops, steps
+from converter.tensor import Entry, ops, squeezed, steps
 
 _KEPT = "the name that it kept"
 # How many operations may lie between a table of frequencies and its sine.
@@ -141,9 +141,9 @@ def _fitted(sides: Sides, name: str, entry: Entry, slot: Slot) -> Entry | None:
     reader, rank = sides.network.first_reader.get(name), entry.tensor.ndim
     maps = [value.rank for value in reader.inputs if value.channel_axis == 1] if reader else []
     axis = rank - maps[0] + 1 if maps and maps[0] else -1
-    if sides.layout.channels_last and axis >= 0 and len(_squeezed(entry.tensor.shape)) > 1:
+    if sides.layout.channels_last and axis >= 0 and len(squeezed(entry.tensor.shape)) > 1:
         entry = steps.transpose(entry, [*(at for at in range(rank) if at != axis), axis])
-    if _squeezed(entry.tensor.shape) != _squeezed(slot.shape):
+    if squeezed(entry.tensor.shape) != squeezed(slot.shape):
         return None
     return steps.reshape(entry, slot.shape) if entry.tensor.dtype.is_float == slot.dtype.is_float else None
 
@@ -174,10 +174,6 @@ def _is_an_angle(reader: Op) -> bool:
         if not all(readers) or not 0 < len(ahead) <= _WAY_TO_AN_ANGLE:
             break
     return not readers
-
-
-def _squeezed(shape: Shape) -> Shape:
-    return tuple(length for length in shape if length != 1)
 
 
 def _shown(name: str, entry: Entry) -> str:
