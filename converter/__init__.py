@@ -22,10 +22,12 @@ from converter.version import __version__
 if TYPE_CHECKING:
     from converter.api.convert import Conversion, convert
     from converter.api.diff import Diff, TensorDiff, diff
+    from converter.api.generate import Generation, generate
     from converter.api.inspect import Inspection, inspect
     from converter.api.load import load
     from converter.api.load_into import load_into
     from converter.api.match import match
+    from converter.api.refit import Refit, refit
     from converter.api.verify import Verification, verify
     from converter.batches.api import Batch, batch
     from converter.batches.job import JobResult
@@ -39,10 +41,12 @@ _HOMES = {
     "batches.job": ("JobResult",),
     "api.convert": ("Conversion", "convert"),
     "api.diff": ("Diff", "TensorDiff", "diff"),
+    "api.generate": ("Generation", "generate"),
     "api.inspect": ("Inspection", "inspect"),
     "api.load": ("load",),
     "api.load_into": ("load_into",),
     "api.match": ("match",),
+    "api.refit": ("Refit", "refit"),
     "api.verify": ("Verification", "verify"),
     "mapping.match": ("Match",),
     "reader": ("Graph", "Model", "Node", "ValueInfo"),
@@ -58,6 +62,7 @@ __all__ = [
     "ConversionError",
     "DType",
     "Diff",
+    "Generation",
     "Graph",
     "Inspection",
     "JobResult",
@@ -68,6 +73,7 @@ __all__ = [
     "ModelError",
     "Node",
     "OutputError",
+    "Refit",
     "Tensor",
     "TensorDiff",
     "ValueInfo",
@@ -78,10 +84,12 @@ __all__ = [
     "batch",
     "convert",
     "diff",
+    "generate",
     "inspect",
     "load",
     "load_into",
     "match",
+    "refit",
     "verify",
 ]
 

@@ -22,6 +22,8 @@ from converter.version import __version__
 
 _COMMANDS = {
     "convert": "write a model's weights as safetensors, npz or HDF5",
+    "generate": "write a model's source and weights, for a framework",
+    "refit": "write tuned weights back into an ONNX file",
     "inspect": "show what is in a model or a weights file",
     "diff": "compare the tensors of two files",
     "match": "find the port to your own model, and write it as a config",
