@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+from converter.api.calls import public
 from converter.api.conversion import Conversion
 from converter.api.reporting import Report
 from converter.api.sources import ModelSources, load_all
-from converter.collector import collector_paused
 from converter.errors import ConfigError, ConversionError, OutputError
 from converter.mapping.config import Config, ConfigSource, load_config
 from converter.mapping.plan import Plan
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 __all__ = ["Conversion", "convert"]
 
 
+@public
 def convert(
     model: ModelSources,
     output: str | os.PathLike[str] | None = None,
@@ -124,23 +125,22 @@ def convert(
         if target:
             check_replaceable(shards.old_files(path, False) if path else [], read, may_replace)
             found, text = target.find(models, settings, _as_loaders_see_it(path, writer), layout)
-        with collector_paused():
-            plan = _plan_of(found) if found else make_plan(loaded, settings, _layout(settings.layout))
-            if writer:
-                fit(plan, writer, path or "", _layout(plan.layout))
-            limits = settings.max_shard_size, read, may_replace
-            files = Output(plan, path, *limits) if path else None
-            if path and config_path:
-                from converter.pipeline.folders import FolderOutput
+        plan = _plan_of(found) if found else make_plan(loaded, settings, _layout(settings.layout))
+        if writer:
+            fit(plan, writer, path or "", _layout(plan.layout))
+        limits = settings.max_shard_size, read, may_replace
+        files = Output(plan, path, *limits) if path else None
+        if path and config_path:
+            from converter.pipeline.folders import FolderOutput
 
-                files = FolderOutput(plan, path, (config_path, text), *limits)
-            result = Conversion(loaded, plan, files.paths if files else [], read, dry_run, 0.0, found, others)
-            record.check(result.files)
-            with record.staged({} if report is None else result.to_dict()):
-                if files and dry_run:
-                    files.check()
-                elif files and writer:
-                    files.write(writer, metadata_for(models, plan), progress)
+            files = FolderOutput(plan, path, (config_path, text), *limits)
+        result = Conversion(loaded, plan, files.paths if files else [], read, dry_run, 0.0, found, others)
+        record.check(result.files)
+        with record.staged({} if report is None else result.to_dict()):
+            if files and dry_run:
+                files.check()
+            elif files and writer:
+                files.write(writer, metadata_for(models, plan), progress)
     return result._replace(seconds=time.perf_counter() - started)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import isfinite
 from typing import Any, NamedTuple
 
+from converter.api.calls import public
 from converter.api.inspect import open_source
 from converter.checkpoints import Checkpoint
 from converter.errors import ConfigError
@@ -57,6 +58,7 @@ class Diff(NamedTuple):
         return f"Diff({self.a!r}, {self.b!r}, {'equal' if self.equal else counts})"
 
 
+@public
 def diff(
     a: ModelSource | Checkpoint,
     b: ModelSource | Checkpoint,

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from converter.errors import ConfigError
+from converter.paths import expanded, working_folder
 from converter.text import suggestion
 
 _SPELLING = re.compile(r"(.+\.py|(?!\d)\w+(?:\.\w+)*):((?!\d)\w+)")
@@ -30,7 +31,7 @@ class Factory(NamedTuple):
         """Raises ValueError."""
         if not (found := _SPELLING.fullmatch(text)):
             raise ValueError(f"{text!r} is neither package.module:function nor file.py:function")
-        return cls(found[1], found[2], os.getcwd())
+        return cls(expanded(found[1]), found[2], working_folder())
 
     @classmethod
     def named_by(cls, like: object) -> Factory | None:

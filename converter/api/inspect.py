@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from converter.api.calls import public
 from converter.api.load import load
 from converter.checkpoints import Checkpoint, is_checkpoint_path, open_checkpoint
 from converter.errors import ConfigError
@@ -127,6 +128,7 @@ class Inspection:
         return f"Inspection({self.source!r})"
 
 
+@public
 def inspect(source: ModelSource | Checkpoint, pattern: str | None = None) -> Inspection:
     """Describe an ONNX model, or a safetensors, npz, HDF5 or .keras file, or a shard index.
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from converter.api.calls import public
 from converter.api.filling import Options, port_to
 from converter.api.sources import ModelSources, load_all
 from converter.errors import ConfigError
@@ -14,6 +15,7 @@ from converter.mapping.match import Match
 from converter.pipeline.stream import Progress
 
 
+@public
 def load_into(
     target: object,
     model: ModelSources,

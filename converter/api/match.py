@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from converter.api.calls import public
 from converter.api.filling import Options
 from converter.api.porting import Like
 from converter.api.sources import load_all
@@ -17,6 +18,7 @@ from converter.pipeline.stream import Progress
 from converter.reader import ModelSource
 
 
+@public
 def match(
     model: ModelSource,
     like: object,

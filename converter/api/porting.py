@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from converter.api.factories import Factory
 from converter.api.filling import Options, for_file, port_to
-from converter.collector import collector_paused
 from converter.errors import ConfigError
 from converter.frameworks import LAYOUTS
 from converter.mapping.config import Config
@@ -77,10 +76,7 @@ class Like:
                 f"{template.label}: a template cannot be run, so it takes one ONNX file; "
                 "for several, name your model's code or its config.json with --like"
             )
-        with collector_paused():
-            return match_template(
-                models[0], describe_template(template), config, LAYOUTS, self._options.patterns
-            )
+        return match_template(models[0], describe_template(template), config, LAYOUTS, self._options.patterns)
 
     @contextmanager
     def _live(self) -> Iterator[LiveModel]:

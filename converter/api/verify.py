@@ -7,6 +7,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from converter.api.calls import public
 from converter.api.load import load
 from converter.api.weights import load_weights
 from converter.errors import ConfigError
@@ -22,6 +23,7 @@ from converter.reader import ModelSource
 __all__ = ["Verification", "verify"]
 
 
+@public
 def verify(
     onnx: ModelSource,
     model: object,

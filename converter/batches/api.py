@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from converter.api.calls import public
 from converter.batches.finding import Found, find_models
 from converter.batches.job import Job, JobResult
 from converter.batches.local import default_worker_count, run_locally
@@ -46,6 +47,7 @@ class Batch(NamedTuple):
         return {"jobs": jobs, "counts": dict(self.counts), "seconds": self.seconds}
 
 
+@public
 def batch(
     inputs: str | os.PathLike[str] | Iterable[str | os.PathLike[str]],
     output: str | os.PathLike[str],

@@ -20,12 +20,14 @@ from converter.errors import OutputError, WeightportError
 from converter.pipeline import shards
 from converter.pipeline.staging import check_replaceable, signals_deferred, staging_folder
 from converter.reader import Model
+from converter.tensor.origins import Watch
 
 
 def run_job(job: Job) -> JobResult:
     started = time.perf_counter()
     try:
-        result = _run(job)
+        with Watch():
+            result = _run(job)
     except WeightportError as error:
         result = failure(job, str(error))
     except Exception as error:  # Whatever one model does, the others go on.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -13,6 +12,7 @@ from converter.batches.api import Batch, JobResult, batch
 from converter.cli.options import add_conversion_flags, conversion_options, typed
 from converter.cli.progress import progress_bar
 from converter.mapping.config import spelling
+from converter.paths import shortened
 from converter.text import byte_size, counted, printable
 
 EXAMPLE = """examples:
@@ -64,20 +64,19 @@ def _count(text: str) -> int:
 
 
 def _table(result: Batch) -> Iterator[str]:
-    here = os.path.join(os.getcwd(), "")
     rows = [("status", "tensors", "size", "model", "output")]
     for job in result.jobs:
-        model = printable(job.model.removeprefix(here))
+        model = printable(shortened(job.model))
         if job.status == "failed":
             rows.append((job.status, "", "", model, ""))
         else:
-            output = printable(job.files[-1].removeprefix(here))
+            output = printable(shortened(job.files[-1]))
             rows.append((job.status, f"{job.tensors:,}", byte_size(job.nbytes), model, output))
     width = max(len(row[3]) for row in rows)
     for status, tensors, size, model, output in rows:
         yield f"{status:9}  {tensors:>7}  {size:>8}  {model:{width}}  {output}".rstrip()
     for job in result.jobs:
-        yield from (printable(f"{job.model.removeprefix(here)}: {note}") for note in job.notes)
+        yield from (printable(f"{shortened(job.model)}: {note}") for note in job.notes)
     counts = ", ".join(f"{number:,} {status}" for status, number in sorted(result.counts.items()))
     yield f"{counted(len(result.jobs), 'job')} in {result.seconds:.2f} s: {counts}"
 

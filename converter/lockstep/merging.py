@@ -123,7 +123,7 @@ def _merged(
 
 
 def _are_equal(first: Entry, second: Entry) -> bool:
-    return np.array_equal(first.tensor.numpy(), second.tensor.numpy())
+    return np.array_equal(first.tensor.borrowed(), second.tensor.borrowed())
 
 
 def _notes(porting: Porting, count: int) -> Iterator[str]:

@@ -11,6 +11,7 @@ from converter.pipeline import shards
 from converter.pipeline.provenance import for_shard
 from converter.pipeline.staging import check_replaceable, staging_folder
 from converter.pipeline.stream import FileContents, Progress
+from converter.tensor.origins import settle_watched
 from converter.writers import Writer
 
 
@@ -61,13 +62,14 @@ class Output:
         if self._sharded:
             with open(os.path.join(folder, os.path.basename(self.paths[-1])), "w", encoding="utf-8") as file:
                 file.write(shards.index_text(self._files))
+        settle_watched()
 
     def _run_writer(self, writer: Writer, path: str, contents: FileContents) -> None:
         try:
             writer.write(path, contents)
         except OutputError as error:
             raise OutputError(f"{self._path}: {error}") from error
-        except (WeightportError, OSError):
+        except (WeightportError, OSError, MemoryError):
             raise
         except Exception as error:  # A plugin, or the HDF5 library, can fail in any way.
             raise OutputError(f"{self._path}: writing failed: {type(error).__name__}: {error}") from error

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from converter.pipeline.staging import prepare_to_replace, signals_deferred
 from converter.tensor import Tensor
+from converter.tensor.origins import settle_watched
 
 INDEX_SUFFIX = ".index.json"
 # Files with this prefix get deleted, so it must be one that nobody would choose.
@@ -62,6 +63,7 @@ def old_files(output: str, sharded: bool) -> list[str]:
 
 def replace(folder: str, paths: Sequence[str], old: Sequence[str]) -> None:
     """Move staged files to `paths`, the index last. Killed at any step, it leaves a whole output."""
+    settle_watched()
     staged = {path: os.path.join(folder, os.path.basename(path)) for path in paths}
     if old and os.path.exists(old[0]):
         for source in staged.values():

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from zlib import crc32
 
 from converter.errors import OutputError
+from converter.tensor.origins import settle_watched
 
 _LOCK = ".weightport-lock"
 _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
@@ -52,6 +53,7 @@ def staging_folder(output: str) -> Iterator[str]:
 
 
 def publish(staged: str, path: str) -> None:
+    settle_watched()
     if os.path.exists(path):
         prepare_to_replace(staged, path)
     os.replace(staged, path)

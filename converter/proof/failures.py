@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import sysconfig
 import traceback
 from collections.abc import Mapping
 
 from converter.errors import ConfigError
+from converter.paths import shortened
 from converter.tensor import Array
 from converter.text import elide
 
@@ -40,7 +40,7 @@ def exception_text(error: BaseException) -> str:
     # A model from an installed library has no other lines to show.
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     for last in ([frame for frame in frames if not frame.filename.startswith(installed)] or frames)[-1:]:
-        file = last.filename.removeprefix(os.path.join(os.getcwd(), ""))
+        file = shortened(last.filename)
         text += f"\n  at {file}:{last.lineno}, in {last.name}{f': {last.line}' if last.line else ''}"
     return text
 

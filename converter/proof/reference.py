@@ -15,8 +15,7 @@ from converter.proof.failures import cause_of, shapes_of
 from converter.proof.noise import draws_noise, with_fixed_noise
 from converter.proof.roles import Role, roles_of
 from converter.reader import Model
-from converter.tensor import Array
-from converter.tensor.stored import map_file
+from converter.tensor import Array, MappedFile
 
 if TYPE_CHECKING:
     from converter.proof.runtime import Session
@@ -145,7 +144,7 @@ def _opened(model: Model) -> Any:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     options.enable_cpu_mem_arena = False
     source: str | bytes
-    if model.path and not isinstance(model.data, bytes):
+    if model.path and not model.is_text:
         source = model.path
     else:
         source = bytes(model.data)
@@ -154,7 +153,7 @@ def _opened(model: Model) -> Any:
                 "session.model_external_initializers_file_folder_path", model.folder
             )
             # Given only a folder, onnxruntime refuses the links of the Hugging Face cache.
-            files = [np.frombuffer(map_file(path), np.uint8) for path in paths[-len(locations) :]]
+            files = [np.frombuffer(MappedFile.open(path).data, np.uint8) for path in paths[-len(locations) :]]
             options.add_external_initializers_from_files_in_memory(locations, files, [f.size for f in files])
     try:
         return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])

@@ -113,7 +113,7 @@ class _Encoder:
         self.weights: dict[str, Array] = {}
 
     def array(self, constant: Value) -> Array:
-        given = self._replaced[constant] if constant in self._replaced else constant.weight.tensor.numpy()
+        given = self._replaced[constant] if constant in self._replaced else constant.weight.tensor.borrowed()
         array: Array = _widened(given)
         return array
 

@@ -11,6 +11,7 @@ from converter.reader.catalog import Catalog, constant_tensor
 from converter.reader.graph import AttributeReference, Function, Graph, Node, ValueInfo
 from converter.reader.tensors import ONNX_DTYPES, TensorReader
 from converter.reader.wire import VARINT, Data, Message, Span, WireError, fields, key, text
+from converter.tensor import MappedFile
 from converter.text import Namer, listed
 
 MAX_DEPTH = 100
@@ -29,6 +30,7 @@ _LONGEST_REMEMBERED_BYTES = 256
 class Decoder:
     def __init__(self, tensors: TensorReader) -> None:
         self._tensors = tensors
+        self._file = tensors.file
         self._data = tensors.data
         self.catalog = Catalog()
         # Models repeat a few attributes thousands of times, and often all of a node that follows its names.
@@ -38,9 +40,9 @@ class Decoder:
     def graph(self, spans: Sequence[Span], depth: int = 0, node_key: int = key(1)) -> Graph:
         if depth > MAX_DEPTH:
             raise ModelError(f"{self._tensors.label}: subgraphs nest deeper than the limit of {MAX_DEPTH}")
-        data, will_read = self._data, self._tensors.file.will_read
+        data, will_read = self._data, self._file.will_read
         rest = Message(data, 0, 0)
-        graph = Graph(partial(_values, rest, self._tensors.label))
+        graph = Graph(partial(_values, rest, self._file, self._tensors.label))
         initializers = []
         position = 0
         for span in spans:
@@ -95,7 +97,7 @@ class Decoder:
         inputs, outputs, name, rest = _leading_names(data, start, stop)
         tail = data[rest:stop] if stop - rest <= _LONGEST_REMEMBERED_BYTES else None
         if same := self._plain_tails.get(tail):
-            return Node(name, same[0], same[1], inputs, outputs, same[2].copy(), (data, start, stop))
+            return Node(name, same[0], same[1], inputs, outputs, same[2].copy(), (self._file, start, stop))
         op_type = domain = ""
         attributes: dict[str, Any] = {}
         is_plain = True
@@ -117,7 +119,7 @@ class Decoder:
                 tail = None
         if is_plain and tail:
             self._plain_tails[tail] = op_type, domain, attributes.copy()
-        node = Node(name, op_type, domain, inputs, outputs, attributes, (data, start, stop))
+        node = Node(name, op_type, domain, inputs, outputs, attributes, (self._file, start, stop))
         if not is_plain and op_type != "Constant":
             values = (item for value in attributes.values() for item in _as_list(value))
             node.subgraphs = tuple(item for item in values if isinstance(item, Graph))
@@ -192,7 +194,8 @@ def _string(data: Data, start: int, stop: int) -> str | bytes:
         return data[start:stop]
 
 
-def _values(graph: Message, label: str, number: int) -> list[ValueInfo]:
+def _values(graph: Message, file: MappedFile, label: str, number: int) -> list[ValueInfo]:
+    file.watch()
     try:
         return [
             _value_type(value.message(2), value.text(1), value.text(3)) for value in graph.messages(number)

@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections import deque
 from collections.abc import Mapping
 from functools import cached_property
 
 from converter.errors import ModelError
+from converter.paths import native
 from converter.reader.diagnosis import placeholder_cause
 from converter.tensor import MappedFile
-from converter.tensor.stored import map_file, regular_file_size
+from converter.tensor.origins import Origin
+from converter.tensor.stored import regular_file_size
 
-# Each mapping holds a file descriptor, and some models have a file for every tensor.
-_MOST_MAPPED = 64
+# A process can have only so many mappings, and some models have a file for every tensor.
+_MOST_MAPPED = 32
 _HEAD_BYTES = 1024
 _LONGEST_LOCATION = 4096
 
@@ -29,7 +32,7 @@ class ExternalData:
         homes += [os.path.dirname(os.path.realpath(model_path))] if model_path else []
         self._homes = [os.path.join(os.path.realpath(home), "") for home in homes]
         self._stores = _hub_blob_folders(folder) if folder else ()
-        self._mapped: deque[ExternalFile] = deque()
+        self._mapped: deque[weakref.ref[ExternalFile]] = deque()
         self.files: dict[str, ExternalFile] = {}
 
     def locate(self, name: str, entries: Mapping[str, str], nbytes: int) -> tuple[ExternalFile, int]:
@@ -53,7 +56,7 @@ class ExternalData:
     def _add(self, location: str, where: str) -> ExternalFile:
         path = None
         if self._folder is not None:
-            path = os.path.join(self._folder, location)
+            path = os.path.join(self._folder, native(location))
             climbs = os.pardir in location.replace("\\", "/").split("/")
             homes = (*self._homes, *(() if climbs else self._stores))
             inside = os.path.join(os.path.realpath(path), "").startswith(homes)
@@ -65,23 +68,27 @@ class ExternalData:
 
 
 class ExternalFile(MappedFile):
-    def __init__(self, location: str, path: str | None, mapped: deque[ExternalFile]) -> None:
+    def __init__(self, location: str, path: str | None, mapped: deque[weakref.ref[ExternalFile]]) -> None:
         self.location = location
         self.path = path
         self.needed_bytes = 0
         self.where = ""
         self.checksums: set[str] = set()
         self._mapped = mapped
+        # A file that comes later, as from the hub, is known from its first use.
+        self.origin = _origin(path) if path else None
 
     @cached_property
     def memory(self) -> memoryview:  # type: ignore[override]
         path = self.check()
         if self.checksums:
             self._verify_checksums(path)
-        self._mapped.append(self)
-        if len(self._mapped) > _MOST_MAPPED:
-            vars(self._mapped.popleft()).pop("memory", None)
-        return memoryview(map_file(path))
+        file = MappedFile.open(path)
+        self._expect(file.origin)
+        self._mapped.append(weakref.ref(self))
+        if len(self._mapped) > _MOST_MAPPED and (oldest := self._mapped.popleft()()):
+            vars(oldest).pop("memory", None)
+        return file.memory
 
     def check(self) -> str:
         """The path, once the file is known to be there and long enough. Only its start is read."""
@@ -90,12 +97,21 @@ class ExternalFile(MappedFile):
         if not os.path.exists(self.path):
             raise self._error("is missing; it belongs beside the model")
         size = regular_file_size(self.path)
+        if "memory" not in vars(self):
+            self._expect(_origin(self.path))
+        self.watch()
         # An HTML page can well be longer than the data that it stands in for.
         if (size or self.needed_bytes) and (cause := placeholder_cause(self._head(self.path))):
             raise self._error(f"is {cause}")
         if size < self.needed_bytes:
             raise self._error(f"is too short (truncated?): it has {size:,} bytes of {self.needed_bytes:,}")
         return self.path
+
+    def _expect(self, found: Origin | None) -> None:
+        """The offsets in the model hold for the file that was there when the model was opened."""
+        if self.origin and found and not self.origin.is_as(found):
+            raise self.origin.error()
+        self.origin = found or self.origin
 
     def _head(self, path: str) -> bytes:
         try:
@@ -115,6 +131,13 @@ class ExternalFile(MappedFile):
 
     def _error(self, cause: str) -> ModelError:
         return ModelError(f"{self.where}: the external data file {self.path or self.location!r} {cause}")
+
+
+def _origin(path: str) -> Origin | None:
+    try:
+        return Origin(path, os.stat(path))
+    except (OSError, ValueError):
+        return None
 
 
 def _hub_blob_folders(folder: str) -> tuple[str, ...]:

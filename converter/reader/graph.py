@@ -10,8 +10,8 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from converter.errors import ModelError
-from converter.reader.wire import Data, Message, WireError
-from converter.tensor import DType, Tensor
+from converter.reader.wire import Message, WireError
+from converter.tensor import DType, MappedFile, Tensor
 from converter.text import printable
 
 _brief = reprlib.Repr()
@@ -66,7 +66,7 @@ class Node:
         inputs: list[str],
         outputs: list[str],
         attributes: dict[str, Any],
-        source: tuple[Data, int, int],
+        source: tuple[MappedFile, int, int],
     ) -> None:
         self.name = name
         self.op_type = op_type
@@ -79,20 +79,25 @@ class Node:
 
     @property
     def doc_string(self) -> str:
-        return Message(*self._source).text(6)
+        return self._message().text(6)
 
     @property
     def overload(self) -> str:
-        return Message(*self._source).text(8)
+        return self._message().text(8)
 
     @property
     def metadata(self) -> dict[str, str]:
         try:
-            return Message(*self._source).properties(9)
+            return self._message().properties(9)
         except WireError as error:
             raise ModelError(
                 f"node {self.name!r}: the file is corrupt near byte {error.position:,}"
             ) from error
+
+    def _message(self) -> Message:
+        file, start, stop = self._source
+        file.watch()
+        return Message(file.data, start, stop)
 
     def reads(self) -> list[str]:
         """The inputs, and the outer values that the subgraphs use."""

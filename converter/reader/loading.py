@@ -6,10 +6,11 @@ import os
 from typing import TypeAlias
 
 from converter.errors import ModelError
+from converter.paths import absolute
 from converter.reader.diagnosis import other_format, placeholder_cause
 from converter.reader.model import Model
 from converter.reader.wire import Data, WireError
-from converter.tensor.stored import map_file
+from converter.tensor import MappedFile
 from converter.text import elide
 
 ModelSource: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview | Model
@@ -34,26 +35,28 @@ def load(source: ModelSource, external_data: str | os.PathLike[str] | None = Non
     """
     if isinstance(source, Model):
         return source
-    folder = None if external_data is None else os.path.abspath(external_data)
+    folder = None if external_data is None else absolute(os.fspath(external_data))
     if isinstance(source, bytes | bytearray | memoryview):
-        return _decode(bytes(source), "<bytes>", None, folder)
+        return _decode(MappedFile(bytes(source)), "<bytes>", None, folder)
     label = path = os.fspath(source)
-    data = map_file(path)
-    if (form := TEXT_FORMS.get(os.path.splitext(path)[1].lower())) and not placeholder_cause(
-        data[:_HEAD_BYTES]
-    ):
-        data = _from_text(data, form, label)
-    return _decode(data, label, path, folder or os.path.join(os.getcwd(), os.path.dirname(path)))
+    file = MappedFile.open(path)
+    form = TEXT_FORMS.get(os.path.splitext(path)[1].lower())
+    if form and not placeholder_cause(file.data[:_HEAD_BYTES]):
+        file = MappedFile(_from_text(file.data, form, label), file.origin)
+    model = _decode(file, label, path, folder or absolute(os.path.dirname(path)))
+    model.is_text = form is not None
+    return model
 
 
-def _decode(data: Data, label: str, path: str | None, folder: str | None) -> Model:
+def _decode(file: MappedFile, label: str, path: str | None, folder: str | None) -> Model:
+    data = file.data
     head = data[:_HEAD_BYTES]
     if cause := placeholder_cause(head):
         raise ModelError(f"{label}: the file is {cause}")
     # Every ONNX writer starts with the IR version.
     starts_as_onnx = head[0] == 0x08
     try:
-        model = Model(data, label, path, folder)
+        model = Model(file, label, path, folder)
     except (WireError, ModelError) as error:
         if found := other_format(head):
             cause = f"this is {found}, not an ONNX model"

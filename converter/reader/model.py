@@ -13,13 +13,13 @@ from converter.reader.decoder import Decoder
 from converter.reader.external import ExternalData
 from converter.reader.graph import Function, Graph, Node, ValueInfo
 from converter.reader.tensors import TensorReader
-from converter.reader.wire import Data, Message
-from converter.tensor import Tensor
+from converter.reader.wire import Message
+from converter.tensor import MappedFile, Tensor
 from converter.text import byte_size, counted, suggestion
 
 _RUNTIME_DOMAINS = ("ai.onnx", "com.microsoft")
 # What keeps the file mapped.
-_HELD = ("data", "graph", "functions", "tensors", "_external")
+_HELD = ("data", "graph", "functions", "tensors", "_file", "_external")
 
 
 class Model:
@@ -29,19 +29,23 @@ class Model:
         label: what messages call the model: its path as given, or `<bytes>`.
         path: the file it was read from, or None.
         folder: where its external data files are, or None.
-        data: its binary form, mapped from the file if there is one.
+        is_text: whether that file is in one of the text forms.
+        data: its binary form. A large file is mapped, not read.
         opsets: versions by domain; ONNX's own domain is "".
         metadata: the custom properties.
         tensors: every stored tensor by name, from initializers, Constant nodes, subgraphs and functions.
         graph: the main graph.
     """
 
-    def __init__(self, data: Data, label: str, path: str | None, folder: str | None) -> None:
+    def __init__(self, file: MappedFile, label: str, path: str | None, folder: str | None) -> None:
+        data = file.data
         message = Message(data, 0, len(data))
         self.label = label
         self.path = path
         self.folder = folder
+        self.is_text = False
         self.data = data
+        self._file = file
         self.file_size = len(data)
         self.ir_version = message.integer(1)
         self.producer_name = message.text(2)
@@ -54,7 +58,7 @@ class Model:
         if not message.spans(7):
             raise ModelError(f"{label}: the file holds no graph: it is truncated, or not an ONNX model")
         self._external = ExternalData(label, folder, path)
-        decoder = Decoder(TensorReader(data, label, self._external))
+        decoder = Decoder(TensorReader(file, label, self._external))
         self.graph: Graph = decoder.graph(message.spans(7))
         self.functions: list[Function] = [decoder.function(span) for span in message.spans(25)]
         training = [span for info in message.messages(20) for span in info.spans(1) + info.spans(2)]
@@ -145,6 +149,7 @@ class Model:
 
         With `checksums`, the files that state one are read and verified now, and not on first use.
         """
+        self.watch()
         files = self._external.files.values()
         paths = [*filter(None, [self.path]), *(file.check() for file in files)]
         if checksums:
@@ -152,8 +157,12 @@ class Model:
                 file.view(0, 0)
         return paths
 
+    def watch(self) -> None:
+        """Raises if the file has changed since it was opened, now or when the current call ends."""
+        self._file.watch()
+
     def close(self) -> None:
-        """Let go of the file. Tensors and arrays already taken stay valid, and keep it mapped."""
+        """Let go of the file. Tensors already taken stay valid, and keep it mapped."""
         for name in (*_HELD, "weights", "convs", "_nodes_by_name"):
             vars(self).pop(name, None)
 

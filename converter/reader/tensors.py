@@ -8,7 +8,7 @@ from math import prod
 from converter.errors import ModelError
 from converter.reader import typed_fields
 from converter.reader.external import ExternalData
-from converter.reader.wire import VARINT, Data, Message, fields, key, signed, text, varints
+from converter.reader.wire import VARINT, Message, fields, key, signed, text, varints
 from converter.tensor import DTYPES, DType, MappedFile, Shape, Stored, Streamed, Tensor
 from converter.tensor.base import MAX_ELEMENTS, MAX_RANK
 
@@ -29,12 +29,12 @@ _SPARSE_BYTES, _SPARSE_RATIO = 2 << 30, 1000
 class TensorReader:
     """Reads the tensors of one model file, and checks each payload's size against its shape."""
 
-    def __init__(self, data: Data, label: str, external: ExternalData) -> None:
-        self.data = data
+    def __init__(self, file: MappedFile, label: str, external: ExternalData) -> None:
+        self.data = file.data
         self.label = label
-        self.file = MappedFile(data)
+        self.file = file
         self._external = external
-        self._sparse_limit = max(_SPARSE_BYTES, _SPARSE_RATIO * len(data))
+        self._sparse_limit = max(_SPARSE_BYTES, _SPARSE_RATIO * len(file.data))
         self._sparse_bytes = 0
         self._usual: dict[bytes, tuple[Shape, DType, int, bytes]] = {}
 

@@ -54,7 +54,7 @@ def read(
     if number == _STRINGS:
         if len(chunks) != prod(shape):
             raise ModelError(mismatch)
-        return computed(shape, dtype, partial(_strings, data, chunks, where), name)
+        return computed(shape, dtype, partial(_strings, file, chunks, where), name)
     if number in (_FLOATS, _DOUBLES):
         return _fixed_width(file, chunks, shape, dtype, name, mismatch)
     if dtype.bits in (2, 4):
@@ -84,11 +84,12 @@ def unpacked(packed: Tensor, shape: Shape, dtype: DType, name: str) -> Tensor:
     return Streamed(shape, dtype, pieces, name)
 
 
-def _strings(data: Data, chunks: Sequence[Chunk], where: str) -> Array:
+def _strings(file: MappedFile, chunks: Sequence[Chunk], where: str) -> Array:
     import numpy as np
 
+    file.watch()
     try:
-        return np.array([data[start:stop].decode() for _, start, stop in chunks], dtype=object)
+        return np.array([file.data[start:stop].decode() for _, start, stop in chunks], dtype=object)
     except UnicodeDecodeError as error:
         raise ModelError(f"{where}: a string is not UTF-8") from error
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from math import prod
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from converter.tensor.dtypes import DType
+from converter.tensor.origins import Watch
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -51,21 +53,43 @@ class Tensor:
         return map(piece_bytes, self.pieces())
 
     def raw(self) -> Array:
-        """The whole array as `dtype.storage`: bit patterns, for the types that numpy lacks."""
-        import numpy as np
+        """The whole array as `dtype.storage`: bit patterns, for the types that numpy lacks.
 
-        parts = [piece_array(piece, self.dtype) for piece in self.pieces()]
-        flat = parts[0] if len(parts) == 1 else np.concatenate([np.empty(0, self.dtype.storage), *parts])
-        return flat.reshape(self.shape)
+        It may be a view of the file, so it is not for the user to keep.
+        """
+        pieces = iter(self.pieces())
+        first = list(islice(pieces, 2))
+        if len(first) == 1:
+            return piece_array(first[0], self.dtype).reshape(self.shape)
+        return self._joined(chain(first, pieces))
+
+    def borrowed(self) -> Array:
+        """As `raw`, in the tensor's own type."""
+        return self._typed(self.raw())
 
     def numpy(self) -> Array:
-        """The whole array. Where the file holds it as is, this is a read-only view and no copy."""
-        return self.raw().view(self.dtype.numpy()) if self.dtype.widened else self.raw()
+        """The whole array, as a copy that is the caller's own."""
+        with Watch():
+            return self._typed(self._joined(self.pieces()))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return self.numpy() if dtype is None else self.numpy().astype(dtype, copy=False)
+
+    def _typed(self, raw: Array) -> Array:
+        return raw.view(self.dtype.numpy()) if self.dtype.widened else raw
+
+    def _joined(self, pieces: Iterable[Piece]) -> Array:
         import numpy as np
 
-        return np.array(self.numpy(), dtype=dtype, copy=copy)
+        whole = np.empty(self.shape, self.dtype.storage)
+        flat, end = whole.reshape(-1), 0
+        for piece in pieces:
+            part = piece_array(piece, self.dtype)
+            flat[end : end + len(part)] = part
+            end += len(part)
+        if end != self.size:
+            raise ValueError(f"{self!r} gave {end:,} elements")
+        return whole
 
     def __repr__(self) -> str:
         return f"Tensor({f'{self.name!r}, ' if self.name else ''}{self.dtype}{list(self.shape)})"

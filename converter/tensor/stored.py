@@ -5,6 +5,7 @@ from __future__ import annotations
 import mmap
 import os
 import stat
+import sys
 import weakref
 from collections.abc import Iterable
 from math import prod
@@ -12,10 +13,13 @@ from math import prod
 from converter.errors import ModelError
 from converter.tensor.base import BLOCK_BYTES, Array, Shape, Tensor
 from converter.tensor.dtypes import DType
+from converter.tensor.origins import Origin, check_watched
 
 RESIDENT_BYTES = 48 << 20
 # Reading one byte can bring this much into memory: the kernel maps whole huge pages.
 PAGE_RUN_BYTES = 2 << 20
+# Reading a file of this size whole is quicker than preparing to map it.
+_READ_WHOLE_BYTES = 1 << 20
 
 
 class _Residency:
@@ -27,11 +31,10 @@ class _Residency:
 
     def release(self) -> None:
         self.touched = 0
-        for key, reference in self.maps.copy().items():
-            if (mapping := reference()) is None:
-                self.maps.pop(key, None)
-            else:
+        for reference in self.maps.copy().values():
+            if (mapping := reference()) is not None:
                 mapping.madvise(mmap.MADV_DONTNEED)
+        check_watched()  # A long run need not reach its end to learn that an input has changed.
 
 
 _residency = _Residency()
@@ -48,41 +51,59 @@ def regular_file_size(path: str) -> int:
     return status.st_size
 
 
-def map_file(path: str) -> mmap.mmap | bytes:
-    if not regular_file_size(path):
-        return b""
+def _contents(path: str) -> tuple[mmap.mmap | bytes, Origin]:
+    regular_file_size(path)
     try:
         with open(path, "rb", buffering=0) as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            status = os.fstat(file.fileno())
+            origin = Origin(path, status)
+            if status.st_size <= _READ_WHOLE_BYTES:
+                return file.readall(), origin
+            if sys.platform == "win32":  # There, handles are plentiful, and a mapped file cannot shrink.
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), origin
+            from converter.tensor.pages import map_pages
+
+            mapping = map_pages(file.fileno(), status.st_size, origin)
     except OSError as error:
         raise ModelError(f"{path}: {error.strerror}") from error
-    if hasattr(mmap, "MADV_DONTNEED"):
-        reference = weakref.ref(mapping)
-        _residency.maps[id(reference)] = reference
-    return mapping
+    reference = weakref.ref(mapping, lambda gone: _residency.maps.pop(id(gone), None))
+    _residency.maps[id(reference)] = reference
+    return mapping, origin
 
 
 class MappedFile:
     """A read-only file, or bytes, that keeps few of its pages resident however much is read.
 
-    It stays mapped for as long as a tensor or an array refers to it.
+    It stays mapped for as long as a tensor or an array refers to it, and holds no descriptor.
     """
 
     _position = 0
+    origin: Origin | None = None
 
-    def __init__(self, data: mmap.mmap | bytes) -> None:
+    def __init__(self, data: mmap.mmap | bytes, origin: Origin | None = None) -> None:
+        self.data = data
         self.memory = memoryview(data)
+        self.origin = origin
 
-    @classmethod
-    def open(cls, path: str) -> MappedFile:
-        return cls(map_file(path))
+    @staticmethod
+    def open(path: str) -> MappedFile:
+        file = MappedFile(*_contents(path))
+        file.watch()
+        return file
+
+    def watch(self) -> None:
+        """Raises if the file has changed, now or at the end of the `Watch` that this is called in."""
+        if self.origin:
+            self.origin.watch()
 
     def view(self, start: int, stop: int) -> memoryview:
-        if self._position <= start and stop - self._position < PAGE_RUN_BYTES:
-            # Small tensors in file order are counted together, once they add up.
-            return self.memory[start:stop]
-        self.will_read(start, stop)
-        return self.memory[start:stop]
+        memory = self.memory
+        if self.origin:
+            self.origin.watch()
+        # Small tensors in file order are counted together, once they add up.
+        if start < self._position or stop - self._position >= PAGE_RUN_BYTES:
+            self.will_read(start, stop)
+        return memory[start:stop]
 
     def will_read(self, start: int, stop: int) -> None:
         jump = abs(start - self._position)
@@ -126,4 +147,6 @@ class Stored(Tensor):
         """The array, for a caller that reports what it reads to `MappedFile.touch` itself."""
         import numpy as np
 
-        return np.frombuffer(self.file.memory, self.dtype.storage, self.size, self.offset).reshape(self.shape)
+        memory = self.file.memory
+        self.file.watch()
+        return np.frombuffer(memory, self.dtype.storage, self.size, self.offset).reshape(self.shape)

@@ -90,5 +90,6 @@ class TwoCoreFile(io.BufferedWriter):
 
 def _populate(pages: mmap.mmap) -> bool:
     """Through ctypes, because `mmap.madvise` would hold the GIL, and so stall the other thread."""
-    start = ctypes.byref(ctypes.c_char.from_buffer(pages))
+    # No name may hold the buffer: a traceback would keep it, and the mapping could then not be closed.
+    start = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(pages)))
     return not _LIBC.madvise(start, ctypes.c_size_t(len(pages)), _MADV_POPULATE_WRITE)

@@ -216,17 +216,17 @@ def test_text_forms(tmp_path, suffix):
     assert_model(load(path), adder())
 
 
-def test_arrays_are_views_that_outlive_the_model(tmp_path):
+def test_arrays_are_copies_that_outlive_the_model(tmp_path):
     onnx.save(adder(), tmp_path / "m.onnx")
     with load(tmp_path / "m.onnx") as model:
         array = model.tensors["w"].numpy()
-        assert np.shares_memory(array, np.asarray(model.tensors["w"]))
+        assert not np.shares_memory(array, np.asarray(model.tensors["w"]))
     with pytest.raises(ModelError, match="closed"):
         model.tensors["w"]
     del model
     gc.collect()
     assert np.array_equal(array, WEIGHT)
-    assert not array.flags.writeable
+    assert array.flags.writeable
 
 
 def test_printing_elides_long_data():

@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import converter
-from converter.reader import external
+from converter.tensor import MappedFile
 from tests.support import command
 from tests.support.models import (
     NUMERIC_TYPES,
@@ -139,11 +139,11 @@ def test_bytes_need_a_folder(home):
 
 
 def test_a_file_is_mapped_once_and_only_when_read(home, monkeypatch):
-    mapped, map_file = [], external.map_file
-    monkeypatch.setattr(external, "map_file", lambda path: mapped.append(path) or map_file(path))
     tensors = [external_tensor(ARRAY[:1], f"w{n}", "w", offset=4 * n) for n in range(9)]
     model = converter.load(save_model(home / "m.onnx", tensors))
-    assert not mapped
+    mapped, open_file = [], MappedFile.open
+    monkeypatch.setattr(MappedFile, "open", lambda path: mapped.append(path) or open_file(path))
+    assert not any("memory" in vars(tensor.file) for tensor in model.weights.values())
     assert [tensor.numpy()[0] for tensor in model.weights.values()] == list(range(9))
     assert len(mapped) == 1
 

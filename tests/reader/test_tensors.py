@@ -59,8 +59,8 @@ def test_strings(strings):
     assert_identical(read_one(model_bytes({"w": array})), array)
 
 
-def test_plain_data_is_not_copied():
-    array = read_one(model_bytes({"w": np.ones(4, np.float32)}))
+def test_plain_data_is_borrowed_without_a_copy():
+    array = converter.load(model_bytes({"w": np.ones(4, np.float32)})).weights["w"].borrowed()
     assert not array.flags.owndata and not array.flags.writeable
 
 
