@@ -34,6 +34,8 @@ def small_blocks(monkeypatch):
         "tensor.kernels.gather._UNTILED_SIZE": 4,
         "tensor.kernels.gather._NEAR_STRIDE_BYTES": 8,
         "tensor.kernels.casts._CHUNK": 7,
+        "tensor.cursor.RUN_ELEMENTS": 11,
+        "tensor.stored._READ_WHOLE_BYTES": 0,
         "reader.sparse.BLOCK_BYTES": 64,
         "reader.typed_fields._SMALL_BYTES": 0,
         "reader.typed_fields._VARINT_STEP_BYTES": 50,

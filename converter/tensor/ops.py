@@ -9,6 +9,7 @@ from itertools import accumulate, chain, zip_longest
 from math import prod
 from typing import Any
 
+from converter.tensor import calculated, cursor
 from converter.tensor.base import (
     BLOCK_BYTES,
     MAX_ELEMENTS,
@@ -21,6 +22,7 @@ from converter.tensor.base import (
     computed,
     piece_array,
 )
+from converter.tensor.calculated import FLOAT64, Calculated
 from converter.tensor.dtypes import DTYPES, STRUCT_CODES, DType
 from converter.tensor.view import View
 
@@ -41,7 +43,8 @@ class Cast(Tensor):
         def cast_piece(piece: Piece) -> Array:
             return convert(piece_array(piece, self.source.dtype), self.source.dtype, self.dtype, self.name)
 
-        growth = max(self.dtype.itemsize // self.source.dtype.itemsize, 1)
+        # A piece is held both before and after its cast. Halving it, the usual case, counts as no growth.
+        growth = max((1 + self.dtype.itemsize / self.source.dtype.itemsize) / 1.5, 1)
         pieces = self.source.pieces(growth) if isinstance(self.source, View) else self.source.pieces()
         return (partial(cast_piece, piece) for piece in pieces)
 
@@ -200,35 +203,72 @@ def broadcast(tensor: Tensor, shape: Shape) -> Tensor:
     return computed(shape, tensor.dtype, spread, tensor.name)
 
 
-def calculate(
-    formula: Callable[..., Array], first: Tensor, *others: Tensor, shape: Shape | None = None
-) -> Tensor:
-    """Arithmetic in float64, rounded once to the type of `first`. By default, the shapes broadcast."""
-    given = (first, *others)
-    operands = [t.source if isinstance(t, _Rounded) else cast(t, DTYPES["float64"]) for t in given]
+def calculate(formula: Callable[..., Array], first: Tensor, *others: Tensor) -> Tensor:
+    """Arithmetic element by element in float64, rounded once to the type of `first`. The shapes broadcast."""
+    given = [_unrounded(tensor) for tensor in (first, *others)]
+    wide = [cast(tensor, FLOAT64) for tensor in given]
+    shape = broadcast_shape(*sorted((tensor.shape for tensor in given), key=prod, reverse=True))
+    size = prod(shape)
+    if size <= cursor.RUN_ELEMENTS:
+        whole = partial(calculated.evaluate, formula, [tensor.raw for tensor in wide])
+        return _rounded(computed(shape, FLOAT64, whole, first.name), first.dtype)
 
-    def evaluate() -> Array:
-        import numpy as np
+    def fitted(own: Tensor, widened: Tensor) -> Tensor:
+        if own.size == 1:
+            return computed((), own.dtype, own.raw, own.name)
+        return reshape(own, shape) if own.size == size else View.over(widened, own.shape).broadcast(shape)
 
-        with np.errstate(all="ignore"):
-            return np.asarray(formula(*(operand.raw() for operand in operands)))
+    return _rounded(Calculated(shape, formula, list(map(fitted, given, wide)), first.name), first.dtype)
 
-    if shape is None:
-        shape = broadcast_shape(*sorted((tensor.shape for tensor in given), key=prod, reverse=True))
-    exact = computed(shape, DTYPES["float64"], evaluate, first.name)
-    return exact if first.dtype is exact.dtype else _Rounded(exact, first.dtype)
+
+def total(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    """Sums in float64, as `calculate` does. The axes stay, with length 1."""
+    over, exact = tuple(positive_axes(axes, tensor.ndim)), _unrounded(tensor)
+    shape = tuple(1 if axis in over else length for axis, length in enumerate(tensor.shape))
+    add_up = partial(calculated.summed, exact, over)
+    if tensor.size <= cursor.RUN_ELEMENTS:
+        whole = cast(exact, FLOAT64).raw
+        add_up = partial(calculated.evaluate, lambda data: data.sum(over, keepdims=True), [whole])
+    return _rounded(computed(shape, FLOAT64, add_up, tensor.name), tensor.dtype)
+
+
+def norm(tensor: Tensor, axes: Sequence[int]) -> Tensor:
+    return calculate(lambda sums: sums**0.5, total(calculate(lambda data: data * data, tensor), axes))
+
+
+def _unrounded(tensor: Tensor) -> Tensor:
+    return tensor.source if isinstance(tensor, _Rounded) else tensor
+
+
+def _rounded(exact: Tensor, dtype: DType) -> Tensor:
+    return exact if dtype is FLOAT64 else _Rounded(exact, dtype)
+
+
+def are_equal(one: Tensor, other: Tensor) -> bool:
+    """Whether the shapes and the values are equal. It reads a run at a time, up to the first difference."""
+    if one.shape != other.shape:
+        return False
+    left, right = (cursor.Cursor(_calculable(tensor)) for tensor in (one, other))
+    return all((left.take(count) == right.take(count)).all() for count in cursor.run_lengths(one.size))
 
 
 def values(tensor: Tensor) -> Array:
     """The whole array in a type that numpy can calculate with."""
-    return cast(tensor, DTYPES[tensor.dtype.widened or tensor.dtype.name]).raw()
+    return _calculable(tensor).raw()
+
+
+def _calculable(tensor: Tensor) -> Tensor:
+    return cast(tensor, DTYPES[tensor.dtype.widened or tensor.dtype.name])
 
 
 def _restride(tensor: Tensor, change: Callable[[View], View]) -> Tensor:
     # Rearranging first and casting second lets both stream from the file.
     if isinstance(tensor, Cast):
         return type(tensor)(_restride(tensor.source, change), tensor.dtype)
-    return change(tensor if isinstance(tensor, View) else View.over(tensor, tensor.shape))
+    view = change(tensor if isinstance(tensor, View) else View.over(tensor, tensor.shape))
+    if isinstance(tensor, Calculated):
+        return tensor.rearranged(view.shape, lambda operand: _restride(operand, change))
+    return view
 
 
 def positive_axes(axes: Sequence[int], rank: int) -> list[int]:

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from converter.tensor import ops
 from converter.tensor.base import BLOCK_BYTES, Array, Piece, Shape, Tensor
+from converter.tensor.calculated import Calculated
 from converter.tensor.dtypes import DTYPES
 from converter.tensor.stored import Stored
 from converter.tensor.view import View
@@ -71,6 +72,9 @@ def transpose(tensor: Tensor, order: Sequence[int] | None) -> Tensor:
     """As `ops.transpose`, but moves the codes and not the floats, so that the result still streams."""
     result = ops.transpose(tensor, order)
     inner = tensor.source if isinstance(tensor, ops.Cast) else tensor
+    if isinstance(inner, Calculated):
+        exact = inner.rearranged(result.shape, lambda operand: transpose(operand, order))
+        return type(tensor)(exact, tensor.dtype) if isinstance(tensor, ops.Cast) else exact
     if not isinstance(inner, Rescaled) or order is None:
         return result
     data, *factors = (ops.transpose(part, order) for part in (inner.data, *inner.factors))

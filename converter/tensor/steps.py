@@ -192,20 +192,19 @@ def function(entry: Entry, name: str) -> Entry:
 
 
 def _reduction(
-    op: str, formula: Callable[[Array, tuple[int, ...]], Array]
+    op: str, reduce: Callable[[Tensor, Sequence[int]], Tensor]
 ) -> Callable[[Entry, Sequence[int]], Entry]:
     def step(entry: Entry, axes: Sequence[int]) -> Entry:
         over = tuple(ops.positive_axes(axes, entry.tensor.ndim))
-        shape = tuple(1 if axis in over else length for axis, length in enumerate(entry.tensor.shape))
-        tensor = ops.calculate(lambda data: formula(data, over), _floats(entry), shape=shape)
+        tensor = reduce(_floats(entry), over)
         return entry.then(tensor, Step(op, list(over), f"{op} over axes {list(over)}"))
 
     return step
 
 
 # The axes stay, with length 1. `norm` is the Euclidean one.
-norm = _reduction("norm", lambda data, axes: (data * data).sum(axes, keepdims=True) ** 0.5)
-total = _reduction("sum", lambda data, axes: data.sum(axes, keepdims=True))
+norm = _reduction("norm", ops.norm)
+total = _reduction("sum", ops.total)
 REDUCTIONS = {"norm": norm, "sum": total}
 
 

@@ -32,6 +32,14 @@ class View(Tensor):
     def permuted(self, order: Sequence[int]) -> View:
         return View(self.base, self.offset, [self.axes[axis] for axis in order])
 
+    def broadcast(self, shape: Shape) -> View:
+        axes: list[Axis] = [*[()] * (len(shape) - self.ndim), *self.axes]
+        lengths = (*[1] * (len(shape) - self.ndim), *self.shape)
+        spread = [
+            axis if own == wanted else ((wanted, 0),) for axis, own, wanted in zip(axes, lengths, shape)
+        ]
+        return View(self.base, self.offset, spread)
+
     def sliced(self, axis: int, indices: range) -> View:
         factors = _coalesce(self.axes[axis]) or [(1, 1)]
         if len(factors) > 1:
@@ -60,8 +68,8 @@ class View(Tensor):
             axes.append(tuple(axis))
         return View(self.base, self.offset, axes)
 
-    def pieces(self, growth: int = 1) -> Iterable[Piece]:
-        """`growth` is how many times larger a cast will make each piece."""
+    def pieces(self, growth: float = 1) -> Iterable[Piece]:
+        """`growth` is how many times more memory a cast will make each piece take."""
         if not self.size:
             return ()
         base, factors = self.base, self._factors()
@@ -75,6 +83,8 @@ class View(Tensor):
 
         if isinstance(base, Stored):
             return gather.bands(gather.strided(base.untracked(), self.offset, factors), growth)
+        if self.size > base.size:
+            return gather.bands(gather.strided(base.raw(), self.offset, factors), growth)
 
         def whole() -> Array:
             return gather.contiguous(gather.strided(base.raw(), self.offset, factors))

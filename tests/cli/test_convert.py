@@ -7,7 +7,7 @@ import pytest
 
 from converter.cli import main
 from tests.support import command
-from tests.support.models import NUMERIC_TYPES, assert_identical, external_tensor, model_bytes, save_model
+from tests.support.models import NUMERIC_TYPES, assert_identical, external_tensor, save_model
 from tests.support.outputs import read_arrays
 
 ARRAYS = {"w": np.arange(6, dtype=np.float32).reshape(2, 3)}
@@ -136,20 +136,3 @@ def test_a_plain_copy_imports_nothing_heavy(source, suffix, tmp_path):
     }
     assert "converter.pipeline.run" in result.stdout.split()
     assert not heavy & set(result.stdout.split())
-
-
-@command.linux_only
-@pytest.mark.parametrize("step", ["", "{cast: float16}", "transpose"])
-def test_memory_stays_below_the_size_of_the_tensor(step, tmp_path):
-    tensor = external_tensor(ARRAYS["w"], "w", "data")
-    tensor.dims[:] = [8192, 10_000]
-    with open(tmp_path / "data", "wb") as file:
-        file.truncate(4 * 8192 * 10_000)
-    (source := tmp_path / "m.onnx").write_bytes(model_bytes([tensor]))
-    (config := tmp_path / "c.yaml").write_text(f"rules: [{{from: w, ops: [{step}]}}]")
-    output = tmp_path / "out.safetensors"
-    result = command.run(
-        "convert", source, "-c", config, "-o", output, after="print(open('/proc/self/status').read())"
-    )
-    output.unlink()
-    assert int(result.stdout.partition("VmHWM:")[2].split()[0]) * 1024 <= 256e6

@@ -38,4 +38,4 @@ def _last_row(matrix: Tensor) -> bytes:
 
 
 def _are_equal(one: Tensor, other: Tensor) -> bool:
-    return _last_row(one) == _last_row(other) and bool((ops.values(one) == ops.values(other)).all())
+    return _last_row(one) == _last_row(other) and ops.are_equal(one, other)

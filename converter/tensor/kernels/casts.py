@@ -18,6 +18,16 @@ _INFINITY_BITS = {"float16": 0x7C00, "bfloat16": 0x7F80}
 
 def convert(data: Array, source: DType, target: DType, name: str) -> Array:
     """Both `data` and the result are in their type's storage form."""
+    needs_no_scratch = not source.widened and not target.widened and target.bits >= 32
+    if len(data) <= _CHUNK or needs_no_scratch or (source is _FLOAT32 and target.name in _INFINITY_BITS):
+        return _convert(data, source, target, name)
+    result = np.empty(len(data), target.storage)
+    for start in range(0, len(data), _CHUNK):
+        result[start : start + _CHUNK] = _convert(data[start : start + _CHUNK], source, target, name)
+    return result
+
+
+def _convert(data: Array, source: DType, target: DType, name: str) -> Array:
     original = data = _widen(data, source)
     with np.errstate(all="ignore"):
         if target.is_float and target.bits < 32 and data.dtype != np.float32:
@@ -46,9 +56,11 @@ def _lost(before: Array, after: Array, target: DType) -> Array:
     elif target.bits < 8:
         # These types have neither infinity nor NaN, and saturate.
         lost = ~(np.abs(before) <= _all_values(target).max())
+    elif (is_finite := np.isfinite(after)).all():
+        lost = ~is_finite
     else:
         # Some 8-bit types have no infinity, and turn it into NaN.
-        lost = (np.isfinite(before) & ~np.isfinite(after)) | (np.isnan(after) & ~np.isnan(before))
+        lost = (np.isfinite(before) & ~is_finite) | (np.isnan(after) & ~np.isnan(before))
     return lost
 
 

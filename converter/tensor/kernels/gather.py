@@ -26,16 +26,17 @@ def strided(array: Array, offset: int, factors: Sequence[tuple[int, int]]) -> Ar
     return as_strided(array.ravel()[offset:], shape, [s * array.itemsize for s in strides], writeable=False)
 
 
-def bands(view: Array, growth: int = 1) -> Iterator[Piece]:
+def bands(view: Array, growth: float = 1) -> Iterator[Piece]:
     """Cut a view of a mapped file into runs of rows that can be copied one by one."""
     row_bytes = view.nbytes // len(view)
-    largest = _LARGEST_BAND_BYTES // growth
+    largest = int(_LARGEST_BAND_BYTES / growth)
     if row_bytes > largest:
         for row in view:
             yield from bands(row, growth)
         return
     rows = max(BLOCK_BYTES // row_bytes, 1)
-    if view.ndim > 2 and abs(view.strides[0]) * len(view) < _TILE and _span(view) <= _KEPT_RESIDENT_BYTES:
+    is_modest = max(_span(view), view.nbytes) <= _KEPT_RESIDENT_BYTES
+    if view.ndim > 2 and 0 < abs(view.strides[0]) * len(view) < _TILE and is_modest:
         # A kernel's few positions lie side by side, and each band would read a sliver of every cache line.
         rows = len(view)
     elif abs(view.strides[0]) < abs(view.strides[-1]) and _span(view) > _KEPT_RESIDENT_BYTES:
