@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import posixpath
+from types import ModuleType
 from typing import NamedTuple, TypeGuard
 
 from converter import reader
-from converter.errors import ModelError, import_extra
+from converter.errors import MissingExtraError, ModelError, import_extra
 from converter.text import elide
 
 PREFIX = "hf://"
@@ -18,6 +19,7 @@ class Address(NamedTuple):
     repo: str
     revision: str | None
     path: str
+    repo_type: str
 
 
 def is_address(source: object) -> TypeGuard[str]:
@@ -25,14 +27,24 @@ def is_address(source: object) -> TypeGuard[str]:
 
 
 def parse(text: str) -> Address:
-    from urllib.parse import unquote
+    client = _client(text)
+    malformed = f"{text}: expected hf://owner/repo/path.onnx or hf://owner/repo@revision/path.onnx"
+    try:
+        found = client.parse_hf_uri(text)
+    except ValueError as error:
+        raise ModelError(malformed) from error
+    if not _stays_inside(f"{found.id}/{found.path_in_repo}"):
+        raise ModelError(malformed)
+    if found.type == "bucket":
+        raise ModelError(f"{text}: a bucket has no revisions to cache; download the file first")
+    return Address(text, found.id, found.revision, found.path_in_repo, found.type)
 
-    owner, _, rest = text.removeprefix(PREFIX).partition("/")
-    repo, _, path = rest.partition("/")
-    name, at, revision = repo.partition("@")
-    if not _stays_inside(f"{owner}/{name}/{path}") or (at and not revision):
-        raise ModelError(f"{text}: expected hf://owner/repo/path.onnx or hf://owner/repo@revision/path.onnx")
-    return Address(text, f"{owner}/{name}", unquote(revision) or None, path)
+
+def _client(text: str) -> ModuleType:
+    client = import_extra("huggingface_hub", "hub", f"{text}: reading from the hub")
+    if not hasattr(client, "parse_hf_uri"):
+        raise MissingExtraError(f"{text}: this needs a newer huggingface_hub: pip install 'weightport[hub]'")
+    return client
 
 
 def load(text: str, external_data: str | os.PathLike[str] | None = None) -> reader.Model:
@@ -57,9 +69,13 @@ def load(text: str, external_data: str | os.PathLike[str] | None = None) -> read
 
 def download(address: Address) -> str:
     """The path of one file in the hub's cache."""
-    client = import_extra("huggingface_hub", "hub", f"{address.text}: reading from the hub")
+    client = _client(address.text)
     try:
-        return str(client.hf_hub_download(address.repo, address.path, revision=address.revision))
+        return str(
+            client.hf_hub_download(
+                address.repo, address.path, revision=address.revision, repo_type=address.repo_type
+            )
+        )
     except Exception as error:  # The client's HTTP library, and so its errors, vary between releases.
         raise ModelError(f"{address.text}: {_cause(error, address)}") from error
 

@@ -76,6 +76,7 @@ def hub(tmp_path):
 
 def test_external_data_comes_from_the_models_revision(hub, tmp_path):
     versions = {"zoo": hub.publish("main", 1), "zoo@refs%2Fpr%2F1": hub.publish("refs/pr/1", 2)}
+    versions["zoo@refs/pr/1"] = versions["zoo@refs%2Fpr%2F1"]
     for repo, weights in [*versions.items()] * 2:
         done = hub.run("convert", f"hf://me/{repo}/onnx/model.onnx", "-o", "m.safetensors", "--force")
         assert done.returncode == 0, done.stderr
@@ -137,8 +138,7 @@ def test_external_data_cannot_leave_the_repository(hub, location):
 
 
 @pytest.mark.parametrize("address", ["me", "me/zoo", "me/zoo/", "me/zoo@/m.onnx", "me/zoo/../m.onnx"])
-def test_a_malformed_address_shows_the_form(address, monkeypatch):
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+def test_a_malformed_address_shows_the_form(address):
     with pytest.raises(ModelError, match="expected hf://owner/repo/path"):
         converter.load(f"hf://{address}")
 

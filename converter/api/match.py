@@ -13,7 +13,7 @@ from converter.api.sources import load_all
 from converter.errors import ConfigError
 from converter.mapping.config import ConfigSource, load_config
 from converter.mapping.match import Match
-from converter.pipeline.staging import check_replaceable, write_text
+from converter.pipeline.staging import check_text_replaceable, write_text
 from converter.pipeline.stream import Progress
 from converter.reader import ModelSource
 
@@ -60,7 +60,7 @@ def match(
     target = Like(like, Options(inputs, shapes, outputs, allow_missing, proof, progress))
     read = [*loaded.check_files(), *filter(None, [settings.path]), *target.files]
     if output is not None:
-        check_replaceable([os.fspath(output)], read, force)
+        check_text_replaceable(os.fspath(output), read, force)
     found = target.find([loaded], settings, None, layout).match
     if output is not None:
         write_text(os.fspath(output), found.to_yaml(), read, force)

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from typing import Any
 
 from converter.errors import OutputError, WeightportError
-from converter.pipeline.staging import check_replaceable, text_staged
+from converter.pipeline.staging import check_text_replaceable, text_staged
 
 _REFUSAL_START = b'{\n  "refused": true,'
 
@@ -28,7 +28,7 @@ class Report:
             return
         if os.path.realpath(self._path) in map(os.path.realpath, outputs):
             raise OutputError(f"{self._path}: the report and the output need different names")
-        check_replaceable([self._path], self._inputs, self._force)
+        check_text_replaceable(self._path, self._inputs, self._force)
 
     def staged(self, content: Mapping[str, Any]) -> AbstractContextManager[None]:
         """The file appears if the block succeeds."""

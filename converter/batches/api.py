@@ -6,16 +6,20 @@ import os
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from converter import hub
 from converter.api.calls import public
 from converter.batches.finding import Found, find_models
-from converter.batches.job import Job, JobResult
+from converter.batches.job import Job, JobResult, Listener
 from converter.batches.local import default_worker_count, run_locally
-from converter.batches.options import checked, is_live
+from converter.batches.options import checked, is_live, with_config_read
 from converter.batches.places import assign_places
+from converter.batches.sharing import kept_apart
 from converter.errors import ConfigError, OutputError
+from converter.paths import expanded, working_folder
 from converter.pipeline.stream import Progress
 
 if TYPE_CHECKING:
@@ -86,7 +90,7 @@ def batch(
         like: as for `convert`. With a live model, the jobs run in this process, and none is skipped.
         trial_inputs: `convert`'s `inputs`, and the flag `--inputs`.
         force: convert every model again, and replace files that no batch wrote.
-        progress: called as jobs end, with the bytes of the model files done and in all.
+        progress: called with the bytes of the model files done and in all. A running job counts in part.
 
     Raises:
         WeightportError: for a wrong option, config or job list, before any job has run.
@@ -116,31 +120,45 @@ def batch(
         "allow_missing": allow_missing,
         "proof": None if proof else False,
     }
-    sources = [
-        os.fspath(source) for source in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
-    ]
+    given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+    sources = [expanded(os.fspath(source)) for source in given]
+    if not working_folder() and (lost := [p for p in (*sources, os.fspath(output)) if _is_relative(p)]):
+        raise ConfigError(f"{lost[0]}: the path is relative, and the working folder has been deleted")
+    job_lists = [source for source in sources if not os.path.isdir(source) and _is_job_list(source)]
     folder, run = os.path.abspath(output), os.urandom(8).hex()
-    work = [
-        Job(found.model, folder, place, bool(found.output), found.options, force, dry_run, run)
-        for found, place in assign_places(_find(sources, flags), folder)
-    ]
+    work = _jobs(_find(sources, {*job_lists}, with_config_read(flags)), folder, force, dry_run, run)
+    work = kept_apart(work, job_lists)
     results = _run(work, jobs, executor, scheduler, progress)
     return Batch(results, time.perf_counter() - started)
 
 
-def _find(sources: list[str], flags: Mapping[str, Any]) -> list[Found]:
+def _is_relative(path: str) -> bool:
+    return not (os.path.isabs(path) or hub.is_address(path))
+
+
+def _find(sources: list[str], job_lists: Container[str], flags: Mapping[str, Any]) -> list[Found]:
     options = checked(flags)
-    several_folders = sum(map(os.path.isdir, {*map(os.path.abspath, sources)})) > 1
+    several_folders = len({os.path.abspath(source) for source in sources if os.path.isdir(source)}) > 1
     models = []
     for source in sources:
-        is_folder = os.path.isdir(source)
-        if not is_folder and _is_job_list(source):
+        if source in job_lists:
             from converter.batches.joblist import read_job_list
 
             models += read_job_list(source, {name: v for name, v in flags.items() if v is not None})
         else:
-            models += find_models(source, options, under_own_name=several_folders and is_folder)
+            models += find_models(source, options, under_own_name=several_folders and os.path.isdir(source))
     return models
+
+
+def _jobs(models: Sequence[Found], folder: str, force: bool, dry_run: bool, run: str) -> list[Job]:
+    placed = assign_places([found for found in models if not found.problem], folder)
+    # A folder writes nothing, and takes no model's place. No output's name ends in a slash.
+    unread = {found.model: found for found in models if found.problem}
+    placed += [(found, "/".join((*found.parts, ""))) for found in unread.values()]
+    return [
+        Job(found.model, folder, place, bool(found.output), found.options, force, dry_run, run, found.problem)
+        for found, place in placed
+    ]
 
 
 def _is_job_list(source: str) -> bool:
@@ -159,15 +177,22 @@ def _run(
 ) -> list[JobResult]:
     sizes = {job.place: os.path.getsize(job.model) if os.path.isfile(job.model) else 1 for job in work}
     results: dict[str, JobResult] = {}
+    counted = dict.fromkeys(sizes, 0)
     done, total = 0, sum(sizes.values())
 
-    def finished(job: Job, result: JobResult) -> None:
+    def advanced(job: Job, share: float) -> None:
         nonlocal done
-        results[job.place] = result
-        done += sizes[job.place]
+        # A job that is tried again does not set the count back.
+        now = max(int(share * sizes[job.place]), counted[job.place])
+        done, counted[job.place] = done + now - counted[job.place], now
         if progress:
             progress(done, total)
 
+    def finished(job: Job, result: JobResult) -> None:
+        results[job.place] = result
+        advanced(job, 1)
+
+    listener = Listener(finished, advanced if progress else None)
     if progress:
         progress(0, total)
     # With the largest first, no worker is left with a long job at the end.
@@ -176,9 +201,9 @@ def _run(
         from converter.batches.task import run_job
 
         for job in queue:
-            finished(job, run_job(job))
+            finished(job, run_job(job, partial(advanced, job) if progress else None))
     elif executor is None and address is None:
-        run_locally(queue, count or default_worker_count(any(job.runs_code for job in work)), finished)
+        run_locally(queue, count or default_worker_count(any(job.runs_code for job in work)), listener)
     else:
         from contextlib import nullcontext
 

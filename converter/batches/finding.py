@@ -23,6 +23,7 @@ class Found(NamedTuple):
         depth: how many of the last parts its output mirrors.
         where: what asked for it, for messages.
         output: the place that a job list gives it.
+        problem: for a folder that stands in for the models in it, why it cannot be read.
     """
 
     model: str
@@ -31,6 +32,7 @@ class Found(NamedTuple):
     where: str
     options: dict[str, Any]
     output: str | None = None
+    problem: str | None = None
 
 
 def find_models(
@@ -42,19 +44,23 @@ def find_models(
         parts = (*address.repo.split("/"), *address.path.split("/"))
         return [Found(source, parts, len(parts), source, options)]
     path = os.path.join(base, source)
+    problems: dict[str, str] = {}
     if os.path.isdir(path):
-        root, models = path, list(_models_under(path))
+        root, models = path, list(_models_under(path, problems))
+        if problem := problems.get(os.path.abspath(path)):
+            raise ConfigError(problem)
     elif _WILDCARD.search(source) and not os.path.lexists(path):
-        root, models = os.path.join(base, _fixed_folder(source)), list(_matches(source, base))
+        root, models = os.path.join(base, _fixed_folder(source)), list(_matches(source, base, problems))
     else:
         root, models = os.path.dirname(path), [path]
-    if not models:
+    if not models and not problems:
         raise ConfigError(f"{path}: no ONNX models were found")
     root_depth = len(PurePath(os.path.abspath(root)).parts) - under_own_name
     found = []
-    for model in sorted({os.path.abspath(model) for model in models}):
+    for model in sorted({os.path.abspath(model) for model in models} | problems.keys()):
         parts = PurePath(model).parts
-        found.append(Found(model, parts[1:], max(len(parts) - root_depth, 1), source, options))
+        depth = max(len(parts) - root_depth, 1)
+        found.append(Found(model, parts[1:], depth, source, options, problem=problems.get(model)))
     return found
 
 
@@ -62,11 +68,14 @@ def _is_model(name: str) -> bool:
     return name.lower().endswith(".onnx")
 
 
-def _models_under(root: str) -> Iterator[str]:
-    def refuse(error: OSError) -> None:
-        raise ConfigError(f"{error.filename}: {error.strerror}") from error
+def _models_under(root: str, problems: dict[str, str]) -> Iterator[str]:
+    """A folder that cannot be read goes into `problems`."""
 
-    for folder, subfolders, names in os.walk(root, onerror=refuse):
+    def note(error: OSError) -> None:
+        folder = os.path.abspath(error.filename)
+        problems[folder] = f"{folder}: the folder cannot be read: {error.strerror}"
+
+    for folder, subfolders, names in os.walk(root, onerror=note):
         subfolders[:] = [name for name in subfolders if not name.startswith(".")]
         yield from (os.path.join(folder, name) for name in names if _is_model(name) and name[0] != ".")
 
@@ -76,12 +85,12 @@ def _fixed_folder(pattern: str) -> str:
     return os.path.dirname(_WILDCARD.split(pattern)[0])
 
 
-def _matches(pattern: str, base: str) -> Iterator[str]:
+def _matches(pattern: str, base: str, problems: dict[str, str]) -> Iterator[str]:
     suffix = os.path.splitext(pattern)[1]
     spells_suffix = bool(suffix) and not _WILDCARD.search(suffix)
     for match in glob.iglob(pattern, root_dir=base or None, recursive=True):
         path = os.path.join(base, match)
         if os.path.isdir(path):
-            yield from _models_under(path)
+            yield from _models_under(path, problems)
         elif spells_suffix or _is_model(path):
             yield path

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 from converter.api.factories import Factory
@@ -16,6 +17,9 @@ class Job(NamedTuple):
         named: whether the user chose the place, which then need not stay with one model.
         options: `convert`'s keyword arguments.
         run: tells this batch's outputs from those of an earlier one.
+        problem: why the job fails without being tried.
+        protected: files of other jobs that lie where this one writes.
+        target_stamps: the files of its target and its inputs, as they were when the batch began.
     """
 
     model: str
@@ -26,6 +30,9 @@ class Job(NamedTuple):
     force: bool
     dry_run: bool
     run: str
+    problem: str | None = None
+    protected: tuple[str, ...] = ()
+    target_stamps: dict[str, list[int]] | None = None
 
     @property
     def runs_code(self) -> bool:
@@ -55,6 +62,13 @@ class JobResult(NamedTuple):
     seconds: float = 0.0
     notes: tuple[str, ...] = ()
     error: str | None = None
+
+
+class Listener(NamedTuple):
+    """Hears of each job's end, and of the share of it that is done, where the engine can tell."""
+
+    finished: Callable[[Job, JobResult], None]
+    advanced: Callable[[Job, float], None] | None
 
 
 def failure(job: Job, error: str) -> JobResult:

@@ -12,11 +12,11 @@ import subprocess
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from converter.batches.job import Job, JobResult, failure
+from converter.batches.job import Job, JobResult, Listener, failure
 from converter.pipeline.staging import signals_deferred
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from converter.batches.worker import serve; serve()"
@@ -33,20 +33,26 @@ def default_worker_count(runs_code: bool = False) -> int:
     return min(max((cores or 1) // (_CORES_FOR_A_MODEL if runs_code else 1), 1), _MOST_BY_DEFAULT)
 
 
-def run_locally(jobs: Sequence[Job], count: int, finished: Callable[[Job, JobResult], None]) -> None:
-    """`finished` is called in this thread. No worker outlives the call."""
+def run_locally(jobs: Sequence[Job], count: int, listener: Listener) -> None:
+    """The listener is called in this thread. No worker outlives the call."""
     waiting = deque(jobs)
-    results: SimpleQueue[tuple[Job, JobResult]] = SimpleQueue()
-    workers = [_Worker(waiting, results) for _ in range(min(count, len(jobs)))]
+    results: SimpleQueue[tuple[Job, JobResult | float]] = SimpleQueue()
+    workers = [_Worker(waiting, results, listener.advanced is not None) for _ in range(min(count, len(jobs)))]
     try:
         with signals_deferred():
             for worker in workers:
                 worker.start()
         remaining = len(jobs)
         while remaining:
-            with suppress(Empty):  # On Windows, Ctrl-C does not end a wait.
-                finished(*results.get(timeout=0.2))
+            try:
+                job, news = results.get(timeout=0.2)  # On Windows, Ctrl-C does not end a wait.
+            except Empty:
+                continue
+            if isinstance(news, JobResult):
+                listener.finished(job, news)
                 remaining -= 1
+            elif listener.advanced:
+                listener.advanced(job, news)
     finally:
         with signals_deferred():
             waiting.clear()
@@ -59,10 +65,13 @@ def run_locally(jobs: Sequence[Job], count: int, finished: Callable[[Job, JobRes
 class _Worker(threading.Thread):
     """Feeds one process, and starts another when that dies."""
 
-    def __init__(self, waiting: deque[Job], results: SimpleQueue[tuple[Job, JobResult]]) -> None:
+    def __init__(
+        self, waiting: deque[Job], results: SimpleQueue[tuple[Job, JobResult | float]], tells_progress: bool
+    ) -> None:
         super().__init__(daemon=True)
         self._waiting = waiting
         self._results = results
+        self._tells_progress = tells_progress
         self._process: subprocess.Popen[bytes] | None = None
         self._dismissed = False
         self._sending = threading.Lock()
@@ -110,13 +119,14 @@ class _Worker(threading.Thread):
             process = self._process = self._process or _start_process()
             assert process.stdin and process.stdout
             with suppress(OSError):
-                process.stdin.write(pickle.dumps(job))
+                process.stdin.write(pickle.dumps((job, self._tells_progress)))
                 process.stdin.flush()
         try:
-            result: JobResult = pickle.load(process.stdout)
+            while not isinstance(news := pickle.load(process.stdout), JobResult):
+                self._results.put((job, news))
         except (EOFError, pickle.UnpicklingError):
             return None
-        return result
+        return news
 
     def _end_process(self) -> int:
         if (process := self._process) is None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from copy import deepcopy
+from typing import Any, NamedTuple
 
 from converter import hub
 from converter.api.factories import Factory
@@ -19,21 +20,55 @@ _FOR_A_TARGET = ("inputs", "shapes", "outputs", "allow_missing", "proof")
 _KERAS_SUFFIX = ".weights.h5"
 
 
+class ConfigText(NamedTuple):
+    """A config file as it was when the batch began. A pipe can be read only once."""
+
+    path: str
+    data: bytes
+
+    @classmethod
+    def read(cls, name: str) -> ConfigText:
+        from converter.mapping.config.document import MAX_BYTES
+
+        path = find_config(name)
+        try:
+            with open(path, "rb") as file:
+                return cls(path, file.read(MAX_BYTES + 1))
+        except OSError as error:
+            raise ConfigError(f"{path}: {error.strerror}") from error
+
+    def config(self) -> Config:
+        from converter.mapping.config.schema import read_config
+        from converter.mapping.config.yaml_text import read_text
+
+        return read_config(read_text(self.data, self.path), self.path)
+
+
+def with_config_read(options: Mapping[str, Any]) -> dict[str, Any]:
+    source = options.get("config")
+    if isinstance(source, str | os.PathLike):
+        source = ConfigText.read(os.fspath(source))
+    return {**options, "config": deepcopy(dict(source)) if isinstance(source, Mapping) else source}
+
+
 def checked(options: Mapping[str, Any], output: str | None = None) -> dict[str, Any]:
-    """`convert`'s arguments as plain data, with absolute paths. `format` is set unless `output` tells it."""
+    """`convert`'s arguments as plain data, with absolute paths. `format` is set unless `output` tells it.
+
+    A config file must have been read already.
+    """
     flags = {name: value for name, value in options.items() if value is not None}
     source, like = flags.pop("config", None), flags.pop("like", None)
     for_target = {name: flags.pop(name) for name in _FOR_A_TARGET if name in flags}
     if isinstance(source, Config):
         raise ConfigError("a batch needs its config as a path, a shipped config's name or a dict")
-    config = load_config(source, **flags)
+    config = load_config(source.config() if isinstance(source, ConfigText) else source, **flags)
     result = {name: getattr(config, name) for name in flags} | for_target
     if "dtype" in result:
         result["dtype"] = result["dtype"].name
     if isinstance(source, Mapping):
         result["config"] = dict(source)
     elif source is not None:
-        result["config"] = os.path.abspath(find_config(os.fspath(source)))
+        result["config"] = source._replace(path=os.path.abspath(source.path))
     if like is not None:
         result["like"] = _target(like)
     if isinstance(inputs := result.get("inputs"), str | os.PathLike):

@@ -91,7 +91,11 @@ def _candidates(found: Found, suffix: str, identity: str) -> list[str]:
 
 def _key(place: str) -> str:
     """Equal for paths that some file system takes for the same, and for an output and its shards."""
-    return _SHARD_NUMBER.sub("", normalize("NFC", place).casefold())
+    return without_shard_number(normalize("NFC", place).casefold())
+
+
+def without_shard_number(path: str) -> str:
+    return _SHARD_NUMBER.sub("", path)
 
 
 def _record(folder: str, place: str) -> records.Record | None:

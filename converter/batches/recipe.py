@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import os
 import pickle
 from collections.abc import Sequence
-from contextlib import suppress
 
 from converter import hub
 from converter.api.factories import Factory
 from converter.batches.job import Job
+from converter.batches.options import ConfigText
 from converter.batches.records import digest
-from converter.pipeline.shards import INDEX_SUFFIX
+from converter.paths import native
 from converter.version import __version__
+from converter.writers.shard_index import INDEX_SUFFIX, shard_paths
 
 
 class Recipe:
@@ -23,8 +23,8 @@ class Recipe:
         path = hub.download(hub.parse(job.model)) if hub.is_address(job.model) else job.model
         self._data_folder = os.path.dirname(path)
         options = dict(job.options)
-        if isinstance(options.get("config"), str):
-            options["config"] = _content(options["config"])
+        if isinstance(config := options.get("config"), ConfigText):
+            options["config"] = digest(config.data)
         if "like" in options:
             options["like"] = _target(options["like"], job)
         if (inputs := options.get("inputs")) is not None:
@@ -32,7 +32,7 @@ class Recipe:
         self._known = repr((__version__, sorted(options.items()), _version(path)))
 
     def digest(self, external_data: Sequence[str]) -> str:
-        versions = [_version(os.path.join(self._data_folder, location)) for location in external_data]
+        versions = [_version(os.path.join(self._data_folder, native(location))) for location in external_data]
         return digest(f"{self._known}{versions}".encode())
 
 
@@ -42,7 +42,7 @@ def _target(like: object, job: Job) -> object:
 
         return _content(config_path(like))
     if isinstance(like, str):
-        return [_version(part) for part in _template_files(like)]
+        return [_version(part) for part in template_files(like)]
     if isinstance(like, Factory):
         source = like.source()
         return like.code, like.name, source and _content(source)
@@ -63,12 +63,7 @@ def _version(path: str) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def _template_files(path: str) -> list[str]:
+def template_files(path: str) -> list[str]:
     if os.path.isdir(path):
         return sorted(os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    if path.endswith(INDEX_SUFFIX):
-        # Reading the template reports what is wrong with it.
-        with suppress(OSError, ValueError, LookupError, TypeError, AttributeError), open(path, "rb") as file:
-            shards = sorted({*json.load(file)["weight_map"].values()})
-            return [path, *(os.path.join(os.path.dirname(path), name) for name in shards)]
-    return [path]
+    return [path, *shard_paths(path)] if path.endswith(INDEX_SUFFIX) else [path]

@@ -15,8 +15,10 @@ from typing import NamedTuple, TypeAlias
 
 from converter import hub
 from converter.errors import OutputError
-from converter.pipeline.shards import INDEX_SUFFIX, SPARE_PREFIX
+from converter.pipeline.locking import flush_to_disk
+from converter.pipeline.shards import SPARE_PREFIX
 from converter.pipeline.staging import signals_deferred
+from converter.writers.shard_index import INDEX_SUFFIX, ShardIndex
 
 FOLDER = ".weightport"
 VERSION = 1
@@ -55,9 +57,8 @@ class Record(NamedTuple):
         if found and found == self.replaced.get(name.removeprefix(SPARE_PREFIX)):
             return True
         if name.endswith(INDEX_SUFFIX) and name in self.replaced:
-            with suppress(OSError, ValueError, LookupError, TypeError, AttributeError), open(path, "rb") as f:
-                shards = {*json.load(f)["weight_map"].values()}
-                return any(SPARE_PREFIX + old in shards for old in self.replaced)
+            shards = {*ShardIndex.at(path).names}
+            return any(SPARE_PREFIX + old in shards for old in self.replaced)
         return False
 
 
@@ -67,7 +68,7 @@ def beside(output: str, names: Sequence[str]) -> list[str]:
 
 def stamp(path: str) -> Stamp:
     try:
-        status = os.lstat(path)
+        status = os.stat(path)
     except OSError:
         return []
     return [status.st_size, status.st_mtime_ns]
@@ -113,7 +114,7 @@ def write(folder: str, place: str, record: Record) -> None:
                 file.write(json.dumps({"version": VERSION, **record._asdict()}).encode())
                 if record.replaced:  # The files are flushed too, and a power cut must not disown them.
                     file.flush()
-                    os.fsync(file.fileno())
+                    flush_to_disk(file.fileno())
             os.replace(path + ".partial", path)
         except OSError:
             with suppress(OSError):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,20 +15,30 @@ from converter.api.convert import Conversion, convert
 from converter.api.load import load
 from converter.batches import records
 from converter.batches.job import Job, JobResult, failure
+from converter.batches.options import ConfigText
 from converter.batches.recipe import Recipe
 from converter.batches.records import Record
-from converter.errors import OutputError, WeightportError
+from converter.errors import ModelError, OutputError, WeightportError
 from converter.pipeline import shards
 from converter.pipeline.staging import check_replaceable, signals_deferred, staging_folder
+from converter.pipeline.stream import Progress
 from converter.reader import Model
 from converter.tensor.origins import Watch
+from converter.writers.shard_index import INDEX_SUFFIX
+
+# A proof takes much longer than writing its result.
+_SEARCH_SHARE = 0.8
+_SECONDS_BETWEEN_NEWS = 0.1
 
 
-def run_job(job: Job) -> JobResult:
+def run_job(job: Job, advanced: Callable[[float], None] | None = None) -> JobResult:
+    """`advanced` is told, now and then, what share of a long job is done."""
+    if job.problem:
+        return failure(job, job.problem)
     started = time.perf_counter()
     try:
         with Watch():
-            result = _run(job)
+            result = _run(job, _progress_options(job, advanced) if advanced else {})
     except WeightportError as error:
         result = failure(job, str(error))
     except Exception as error:  # Whatever one model does, the others go on.
@@ -42,7 +53,19 @@ def clean_up(job: Job) -> None:
             pass
 
 
-def _run(job: Job) -> JobResult:
+def _progress_options(job: Job, advanced: Callable[[float], None]) -> dict[str, Progress]:
+    due, middle = time.monotonic() + _SECONDS_BETWEEN_NEWS, _SEARCH_SHARE if job.runs_code else 0.0
+
+    def tell(start: float, stop: float, done: int, total: int) -> None:
+        nonlocal due
+        if done < total and (now := time.monotonic()) >= due:
+            due = now + _SECONDS_BETWEEN_NEWS
+            advanced(start + (stop - start) * done / total)
+
+    return {"search_progress": partial(tell, 0.0, middle), "progress": partial(tell, middle, 1.0)}
+
+
+def _run(job: Job, progress: Mapping[str, Any]) -> JobResult:
     recipe = Recipe(job)
     record = _record(job)
     if record and _is_done(job, record, recipe):
@@ -55,7 +78,8 @@ def _run(job: Job) -> JobResult:
             # Another batch may have done it while we waited for the lock.
             record = _record(job)
             if not (record and _is_done(job, record, recipe)):
-                record = _write(job, model, workshop, record, recipe.digest(model.external_locations))
+                digest = recipe.digest(model.external_locations)
+                record = _write(job, model, workshop, record, digest, progress)
             return _result(job, record)
 
 
@@ -90,8 +114,19 @@ def _result(job: Job, record: Record) -> JobResult:
 
 def _options(job: Job) -> dict[str, Any]:
     """A template stays a path, whatever its name looks like."""
-    like = job.options.get("like")
-    return job.options | ({"like": Path(like)} if isinstance(like, str) and not hub.is_address(like) else {})
+    options = dict(job.options)
+    if isinstance(like := options.get("like"), str) and not hub.is_address(like):
+        options["like"] = Path(like)
+    if isinstance(config := options.get("config"), ConfigText):
+        options["config"] = config.config()
+    return options
+
+
+def _check_target(job: Job) -> None:
+    """All jobs of a batch must fill the same target."""
+    for path, stamp in (job.target_stamps or {}).items():
+        if records.stamp(path) != stamp:
+            raise ModelError(f"{path}: the file has changed since the batch began; run it again")
 
 
 def _notes(done: Conversion) -> list[str]:
@@ -113,14 +148,22 @@ def _plan(job: Job, model: Model, record: Record | None) -> JobResult:
     )
 
 
-def _write(job: Job, model: Model, workshop: str, previous: Record | None, recipe: str) -> Record:
+def _write(
+    job: Job,
+    model: Model,
+    workshop: str,
+    previous: Record | None,
+    recipe: str,
+    progress: Mapping[str, Any],
+) -> Record:
     output = job.output
     _replaceable_files(job, previous, [], [])  # Refuse before the work, where that is possible.
     try:
-        done = convert(model, os.path.join(workshop, os.path.basename(output)), **_options(job))
+        done = convert(model, os.path.join(workshop, os.path.basename(output)), **_options(job), **progress)
     except OutputError as error:
         parent = os.path.dirname(output)
         raise OutputError(*(problem.replace(workshop, parent) for problem in error.problems)) from error
+    _check_target(job)
     files = {os.path.basename(path): records.stamp(path) for path in done.files}
     paths = records.beside(output, list(files))
     old = _replaceable_files(job, previous, paths, done.inputs)
@@ -146,13 +189,15 @@ def _replaceable_files(
 ) -> list[str]:
     """What writing `paths` replaces. It does not list the folder, which may hold the whole batch."""
     output = job.output
-    index = output + shards.INDEX_SUFFIX
+    index = output + INDEX_SUFFIX
     old = [path for path in dict.fromkeys([index, output, *paths]) if os.path.lexists(path)]
     old = list(dict.fromkeys(old + (record.existing(output) if record else [])))
-    check_replaceable(old, inputs, force=True)
     foreign = [path for path in old if not (record and record.owns(path))]
+    if job.force and index in foreign:
+        old = list(dict.fromkeys(old + shards.old_files(output, True)))
+    check_replaceable(old, [*inputs, *job.protected], force=True)
     if job.force:
-        return list(dict.fromkeys(old + shards.old_files(output, True))) if index in foreign else old
+        return old
     if foreign:
         known = record and os.path.basename(foreign[0]) in record.files
         cause = "has changed since a batch wrote it" if known else "exists, and no batch wrote it"

@@ -1,4 +1,4 @@
-"""The program of a local worker: jobs come in on stdin and results leave on stdout, both pickled."""
+"""The program of a local worker: jobs come in on stdin and news of them leaves on stdout, both pickled."""
 
 from __future__ import annotations
 
@@ -21,18 +21,23 @@ def serve() -> None:
     # A plugin that reads or prints must not touch the pipes.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    jobs: SimpleQueue[Job | None] = SimpleQueue()
+    jobs: SimpleQueue[tuple[Job, bool] | None] = SimpleQueue()
+
+    def reply(news: object) -> None:
+        pickle.dump(news, replies)
+        replies.flush()
+
     gc.freeze()
     gc.disable()
     try:
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, _stop)
         threading.Thread(target=_listen, args=(requests, jobs), daemon=True).start()
-        while job := jobs.get():
+        while request := jobs.get():
+            job, tells_progress = request
             if job.runs_code:
                 gc.enable()  # A framework's arrays hang in cycles.
-            pickle.dump(run_job(job), replies)
-            replies.flush()
+            reply(run_job(job, reply if tells_progress else None))
             gc.collect()  # One pass per job, which also unmaps its model.
     finally:
         # Skips the traceback of an interruption, and the interpreter's slow exit.
@@ -41,7 +46,7 @@ def serve() -> None:
         os._exit(0)
 
 
-def _listen(requests: BinaryIO, jobs: SimpleQueue[Job | None]) -> None:
+def _listen(requests: BinaryIO, jobs: SimpleQueue[tuple[Job, bool] | None]) -> None:
     """The pipe closes when the batch ends, is interrupted or is killed. Then the job in hand is dropped."""
     with suppress(EOFError, OSError, pickle.UnpicklingError):
         while True:

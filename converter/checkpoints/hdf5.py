@@ -10,6 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from converter.checkpoints.archive import Window
 from converter.checkpoints.checkpoint import Checkpoint, checked_shape, damage_named
 from converter.errors import ModelError
 from converter.tensor import (
@@ -30,12 +31,17 @@ _LARGEST_SLAB_BYTES = 64 << 20
 
 
 def read(path: str, file: MappedFile) -> Checkpoint:
-    return read_into(Checkpoint(path, "hdf5"), lambda: h5py.File(path, "r", locking=False), file, 0)
+    return read_into(Checkpoint(path, "hdf5"), file, 0, len(file.memory))
 
 
-def read_into(checkpoint: Checkpoint, reopen: Callable[[], Any], file: MappedFile, start: int) -> Checkpoint:
-    """Fill a checkpoint from the HDF5 data that `reopen` opens, and that begins at `start` in `file`."""
+def read_into(checkpoint: Checkpoint, file: MappedFile, start: int, size: int) -> Checkpoint:
+    """Fill a checkpoint from the HDF5 data in a part of `file`."""
     label = checkpoint.label
+
+    def reopen() -> Any:
+        # By its path, HDF5 would refuse a file that the caller has open with other settings.
+        return h5py.File(Window(file, start, size), "r")
+
     with damage_named(label, "the HDF5 file"), reopen() as root:
         for name, item in _walk(label, root, "", set()):
             if isinstance(item, h5py.Dataset):

@@ -1,4 +1,4 @@
-"""Hugging Face's shard index: which file holds each tensor."""
+"""The shards that an index names, as one checkpoint."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import os
 import re
 from collections.abc import Callable
 
-from converter.checkpoints.checkpoint import Checkpoint, damage_named, is_text_table
+from converter.checkpoints.checkpoint import Checkpoint, damage_named
 from converter.errors import ModelError
 from converter.tensor import MappedFile
+from converter.writers.shard_index import ShardIndex
 
 # In these, each shard speaks of its own tensors only.
 _TABLES_PER_SHARD = ("weightport.original_names", "weightport.original_dtypes")
@@ -17,10 +18,8 @@ _TABLES_PER_SHARD = ("weightport.original_names", "weightport.original_dtypes")
 
 def read(path: str, file: MappedFile, open_shard: Callable[[str], Checkpoint]) -> Checkpoint:
     with damage_named(path, "the index"):
-        homes = json.loads(bytes(file.memory))["weight_map"]
-        if not homes or not is_text_table(homes):
-            raise ValueError("its weight_map does not map tensors to files")
-    names = dict.fromkeys(homes.values())
+        index = ShardIndex.parse(bytes(file.memory))
+    homes, names = index.homes, index.names
     for name in names:
         if re.search(r"[/\\]|\A[A-Za-z]:", name):
             raise ModelError(f"{path}: the shard {name!r} is not a file in the index's own folder")

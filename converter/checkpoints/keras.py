@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import mmap
 import shutil
 import tempfile
 from zipfile import ZipFile
 
-import h5py
-
-from converter.checkpoints.archive import Window, open_archive, plain_offset
+from converter.checkpoints.archive import open_archive, plain_offset
 from converter.checkpoints.checkpoint import Checkpoint, damage_named
 from converter.checkpoints.hdf5 import read_into
 from converter.errors import ModelError
@@ -25,16 +22,13 @@ def read(path: str, file: MappedFile) -> Checkpoint:
             raise ModelError(f"{path}: the archive holds no {_WEIGHTS}")
         member = archive.getinfo(_WEIGHTS)
         offset = plain_offset(file, member)
-        weights, start = (_inflated(archive), 0) if offset is None else (file, offset)
-    checkpoint = Checkpoint(path, "keras")
-    return read_into(
-        checkpoint, lambda: h5py.File(Window(weights, start, member.file_size), "r"), weights, start
-    )
+        weights, start = (_inflated(archive, path), 0) if offset is None else (file, offset)
+    return read_into(Checkpoint(path, "keras"), weights, start, member.file_size)
 
 
-def _inflated(archive: ZipFile) -> MappedFile:
+def _inflated(archive: ZipFile, path: str) -> MappedFile:
     """HDF5 is read out of order, which a compressed stream does not allow."""
     with archive.open(_WEIGHTS) as source, tempfile.TemporaryFile() as copy:
         shutil.copyfileobj(source, copy)
-        copy.flush()
-        return MappedFile(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
+        copy.seek(0)
+        return MappedFile.of(copy, path)

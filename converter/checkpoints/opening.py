@@ -11,8 +11,8 @@ from converter.errors import ModelError
 from converter.reader.diagnosis import other_format, placeholder_cause
 from converter.tensor import MappedFile
 from converter.text import listed
+from converter.writers.shard_index import INDEX_SUFFIX
 
-INDEX_SUFFIX = ".index.json"
 _FORMATS = {
     ".safetensors": "safetensors",
     ".npz": "npz",
@@ -43,18 +43,21 @@ def is_checkpoint_path(path: object) -> bool:
 
 def open_checkpoint(path: str | os.PathLike[str]) -> Checkpoint:
     """Open a weights file without reading its data. Shards open by their index, output name or folder."""
-    label = os.fspath(path)
-    if indexes := _indexes_in(label):
-        if len(indexes) > 1:
-            raise ModelError(f"{label}: the folder holds several indexes; name one: {listed(indexes)}")
-        label = os.path.join(label, indexes[0])
-    elif not os.path.exists(label) and os.path.exists(label + INDEX_SUFFIX):
-        label += INDEX_SUFFIX
+    label = checkpoint_file(os.fspath(path))
     if not label.lower().endswith(INDEX_SUFFIX):
         return _open_file(label)
     from converter.checkpoints import index
 
     return index.read(label, _mapped(label), _open_file)
+
+
+def checkpoint_file(path: str) -> str:
+    """The weights file or the index that a path stands for."""
+    if indexes := _indexes_in(path):
+        if len(indexes) > 1:
+            raise ModelError(f"{path}: the folder holds several indexes; name one: {listed(indexes)}")
+        return os.path.join(path, indexes[0])
+    return path + INDEX_SUFFIX if not os.path.exists(path) and os.path.exists(path + INDEX_SUFFIX) else path
 
 
 def _indexes_in(folder: str) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
@@ -60,18 +61,19 @@ class FolderOutput(Output):
             config = os.path.join(staging, os.path.basename(self._config))
             if os.path.exists(self._config):
                 prepare_to_replace(config, self._config)
-            with signals_deferred():
+            # Beside the file itself, which a link may have put on another file system.
+            with staging_folder(self._config) as beside, signals_deferred():
                 # After a kill, one model's config must not stand beside another's weights.
-                aside = os.path.join(staging, "old")
+                place, aside = os.path.realpath(self._config), os.path.join(beside, "old")
                 with suppress(FileNotFoundError):
-                    os.replace(self._config, aside)
+                    os.replace(place, aside)
                 try:
                     shards.replace(staging, self._weights, old)
                 except OSError:
                     with suppress(FileNotFoundError):
-                        os.replace(aside, self._config)
+                        os.replace(aside, place)
                     raise
-                os.replace(config, self._config)
+                os.replace(shutil.move(config, beside), place)
 
     def _stage(
         self, folder: str, writer: Writer, metadata: Mapping[str, str], progress: Progress | None

@@ -13,6 +13,7 @@ from converter.pipeline.staging import check_replaceable, staging_folder
 from converter.pipeline.stream import FileContents, Progress
 from converter.tensor.origins import settle_watched
 from converter.writers import Writer
+from converter.writers.shard_index import INDEX_SUFFIX
 
 
 class Output:
@@ -27,7 +28,7 @@ class Output:
         self._force = force
         self._files = shards.divide(path, plan.tensors, max_shard_size)
         self._sharded = len(self._files) > 1
-        self.paths = [*self._files, *([path + shards.INDEX_SUFFIX] if self._sharded else [])]
+        self.paths = [*self._files, *([path + INDEX_SUFFIX] if self._sharded else [])]
         if self._sharded and plan.group_attributes:
             raise OutputError(f"{path}: Keras cannot load this file in shards; leave out --max-shard-size")
 

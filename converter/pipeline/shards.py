@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from converter.pipeline.staging import prepare_to_replace, signals_deferred
+from converter.pipeline.staging import move, prepare_to_replace, signals_deferred
 from converter.tensor import Tensor
 from converter.tensor.origins import settle_watched
+from converter.writers.shard_index import INDEX_SUFFIX, ShardIndex
 
-INDEX_SUFFIX = ".index.json"
 # Files with this prefix get deleted, so it must be one that nobody would choose.
 SPARE_PREFIX = ".weightport-old-"
 
@@ -40,7 +39,7 @@ def divide(
 def index_text(files: Mapping[str, Mapping[str, Tensor]]) -> str:
     total = sum(tensor.nbytes for tensors in files.values() for tensor in tensors.values())
     weight_map = {name: os.path.basename(path) for path, tensors in files.items() for name in tensors}
-    return json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2) + "\n"
+    return ShardIndex(weight_map, {"total_size": total}).text()
 
 
 def old_files(output: str, sharded: bool) -> list[str]:
@@ -71,7 +70,7 @@ def replace(folder: str, paths: Sequence[str], old: Sequence[str]) -> None:
     with signals_deferred():
         spares = _step_aside(paths[-1], paths[:-1], folder) if len(paths) > 1 and paths[-1] in old else []
         for path, source in staged.items():
-            os.replace(source, path)
+            move(source, path)
         stale = [path for path in dict.fromkeys([*old, *spares]) if path not in staged]
         if (index := paths[-1] + INDEX_SUFFIX) in stale:
             # Loaders must lose sight of it first, but after a kill it is the only sign of leftover shards.
@@ -88,29 +87,22 @@ def _spare(path: str) -> str:
 def _step_aside(index: str, needed: Sequence[str], folder: str) -> list[str]:
     """Point the old index at second names for its shards, so that their first names are free."""
     parent = os.path.dirname(index)
-    try:
-        with open(index, "rb") as file:
-            table = json.load(file)
-        busy = {os.path.basename(path) for path in needed if os.path.exists(path)} & {
-            *table["weight_map"].values()
-        }
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        os.unlink(index)  # It describes no output, so there is none to keep whole.
+    table = ShardIndex.at(index)
+    busy = {os.path.basename(path) for path in needed if os.path.exists(path)}.intersection(table.names)
+    if not busy:
         return []
-    table["weight_map"] = {
-        tensor: SPARE_PREFIX + name if name in busy else name for tensor, name in table["weight_map"].items()
-    }
+    homes = {tensor: SPARE_PREFIX + name if name in busy else name for tensor, name in table.homes.items()}
     # Whatever needs room is made in the staging folder, so that a full disk leaves nothing behind.
     bridge = os.path.join(folder, "bridge")
     with open(bridge, "w", encoding="utf-8") as file:
-        json.dump(table, file)
+        file.write(table._replace(homes=homes).text())
     prepare_to_replace(bridge, index)
     spares = {SPARE_PREFIX + name: os.path.join(parent, name) for name in sorted(busy)}
     for spare, shard in spares.items():
-        _duplicate(shard, os.path.join(folder, spare))
+        _duplicate(os.path.realpath(shard), os.path.join(folder, spare))
     for spare in spares:
         os.replace(os.path.join(folder, spare), os.path.join(parent, spare))
-    os.replace(bridge, index)
+    move(bridge, index)
     return [os.path.join(parent, spare) for spare in spares]
 
 

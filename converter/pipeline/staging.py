@@ -6,6 +6,7 @@ follows from the output's, so a killed run leaves one at most, and the next run 
 
 from __future__ import annotations
 
+import errno
 import os
 import signal
 import stat
@@ -15,6 +16,7 @@ from contextlib import contextmanager, suppress
 from zlib import crc32
 
 from converter.errors import OutputError
+from converter.pipeline import locking
 from converter.tensor.origins import settle_watched
 
 _LOCK = ".weightport-lock"
@@ -23,14 +25,14 @@ _STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP
 
 def check_replaceable(paths: Iterable[str], inputs: Iterable[str], force: bool) -> None:
     existing = [path for path in paths if os.path.lexists(path)]
-    protected = {_identity(path) for path in inputs if os.path.exists(path)} if existing else set()
+    protected = {identity(path) for path in inputs if os.path.exists(path)} if existing else set()
     for path in existing:
         if os.path.exists(path):
             if not os.path.isfile(path):
                 raise OutputError(
                     f"{path}: this is {'a folder' if os.path.isdir(path) else 'no regular file'}"
                 )
-            if _identity(path) in protected:
+            if identity(path) in protected:
                 raise OutputError(f"{path}: this is one of the inputs, and is never replaced")
         if not force:
             raise OutputError(f"{path}: the file exists; use --force to replace it")
@@ -39,7 +41,7 @@ def check_replaceable(paths: Iterable[str], inputs: Iterable[str], force: bool) 
 @contextmanager
 def staging_folder(output: str) -> Iterator[str]:
     """An empty folder for this output's files. A second run to the same output waits for the first."""
-    parent, name = os.path.split(output)
+    parent, name = os.path.split(_followed(output))
     encoded = os.fsencode(name)
     folder = os.path.join(parent, f".{name if len(encoded) < 200 else crc32(encoded)}.partial")
     try:
@@ -56,13 +58,39 @@ def publish(staged: str, path: str) -> None:
     settle_watched()
     if os.path.exists(path):
         prepare_to_replace(staged, path)
-    os.replace(staged, path)
+    move(staged, path)
+
+
+def move(staged: str, path: str) -> None:
+    """Rename a file into place. A link stays, and its target is replaced."""
+    try:
+        os.replace(staged, _followed(path))
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        from shutil import copy2
+
+        # A link has put the two on different file systems.
+        with staging_folder(path) as folder:
+            copy2(staged, copy := os.path.join(folder, "copy"))
+            with open(copy, "r+b") as file:
+                locking.flush_to_disk(file.fileno())
+            os.replace(copy, _followed(path))
+        os.unlink(staged)
+
+
+def _followed(path: str) -> str:
+    if not os.path.islink(path):
+        return path
+    if os.path.islink(target := os.path.realpath(path)):
+        raise OutputError(f"{path}: this link leads round in a circle")
+    return target
 
 
 def prepare_to_replace(staged: str, old: str) -> None:
     """Flush the new file, so that a power cut cannot lose both; and keep a private file private."""
     with open(staged, "r+b") as file:
-        os.fsync(file.fileno())
+        locking.flush_to_disk(file.fileno())
     mode, old_mode = stat.S_IMODE(os.stat(staged).st_mode), os.stat(old).st_mode
     if (narrowed := mode & (old_mode | stat.S_IRWXU)) != mode:
         os.chmod(staged, narrowed)
@@ -71,6 +99,10 @@ def prepare_to_replace(staged: str, old: str) -> None:
 @contextmanager
 def text_staged(path: str, text: str, inputs: Iterable[str] = (), force: bool = False) -> Iterator[None]:
     """Write a text file that appears only if the block succeeds."""
+    if is_stream(path):
+        yield
+        _send(path, text)
+        return
     with staging_folder(path) as folder:
         check_replaceable([path], inputs, force)
         staged = os.path.join(folder, "text")
@@ -83,6 +115,38 @@ def text_staged(path: str, text: str, inputs: Iterable[str] = (), force: bool = 
 def write_text(path: str, text: str, inputs: Iterable[str] = (), force: bool = False) -> None:
     with text_staged(path, text, inputs, force):
         pass
+
+
+def check_text_replaceable(path: str, inputs: Iterable[str], force: bool) -> None:
+    if not is_stream(path):
+        check_replaceable([path], inputs, force)
+
+
+def is_stream(path: str) -> bool:
+    """Whether text for this path is sent and replaces nothing: a pipe, a terminal, or our own output."""
+    try:
+        mode = os.stat(path).st_mode
+    except (OSError, ValueError):
+        return False
+    return stat.S_ISFIFO(mode) or stat.S_ISCHR(mode) or _own_output(path) is not None
+
+
+def _own_output(path: str) -> int | None:
+    """The descriptor behind a link such as /dev/stdout. Opening it anew would write over what it holds."""
+    for descriptor in (1, 2) if os.path.islink(path) else ():
+        with suppress(OSError):
+            if _is_open_as(path, descriptor):
+                return descriptor
+    return None
+
+
+def _send(path: str, text: str) -> None:
+    own = _own_output(path)
+    try:
+        with open(own or path, "w", encoding="utf-8", newline="\n", closefd=own is None) as file:
+            file.write(text)
+    except OSError as error:
+        raise OutputError(f"{path}: cannot be written: {error.strerror}") from error
 
 
 @contextmanager
@@ -111,10 +175,10 @@ def _locked(folder: str) -> Iterator[None]:
         try:
             with signals_deferred():
                 descriptor = _open_lock(folder, lock)
-                held = descriptor is not None and _acquire(descriptor, wait=False)
+                held = descriptor is not None and locking.lock(descriptor, wait=False)
             if descriptor is None:
                 continue
-            held = held or _acquire(descriptor, wait=True)
+            held = held or locking.lock(descriptor, wait=True)
             # The run that we waited for has removed its lock file.
             if _is_open_as(lock, descriptor):
                 yield
@@ -138,31 +202,12 @@ def _open_lock(folder: str, lock: str) -> int | None:
         return None
 
 
-def _acquire(descriptor: int, wait: bool) -> bool:
-    if sys.platform == "win32":
-        import msvcrt
-
-        while True:
-            with suppress(OSError):
-                msvcrt.locking(descriptor, msvcrt.LK_LOCK if wait else msvcrt.LK_NBLCK, 1)
-                return True
-            if not wait:
-                return False
-    else:
-        import fcntl
-
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-        except BlockingIOError:
-            return False
-        return True
-
-
 def _release(folder: str, lock: str, descriptor: int, ours: bool) -> None:
     if ours:
         with suppress(OSError):
             _clear(folder)
             os.unlink(lock)
+    locking.unlock(descriptor)
     os.close(descriptor)
     if ours:
         with suppress(OSError):
@@ -189,6 +234,6 @@ def _is_open_as(path: str, descriptor: int) -> bool:
         return False
 
 
-def _identity(path: str) -> tuple[int, int]:
+def identity(path: str) -> tuple[int, int]:
     status = os.stat(path)
     return status.st_dev, status.st_ino

@@ -143,7 +143,7 @@ def _origin(path: str) -> Origin | None:
 def _hub_blob_folders(folder: str) -> tuple[str, ...]:
     """Where the links of a Hugging Face snapshot lead: to the repository's blobs, or the whole cache's."""
     repository, snapshot, _ = os.path.realpath(folder).rpartition(f"{os.sep}snapshots{os.sep}")
-    if not snapshot or not os.path.basename(repository).startswith("models--"):
+    if not snapshot or not os.path.basename(repository).startswith(("models--", "datasets--", "spaces--")):
         return ()
     return tuple(os.path.join(home, "blobs", "") for home in (repository, os.path.dirname(repository)))
 

@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Iterable
 from math import prod
+from typing import IO
 
 from converter.errors import ModelError
 from converter.tensor.base import BLOCK_BYTES, Array, Shape, Tensor
@@ -51,24 +52,15 @@ def regular_file_size(path: str) -> int:
     return status.st_size
 
 
-def _contents(path: str) -> tuple[mmap.mmap | bytes, Origin]:
-    regular_file_size(path)
-    try:
-        with open(path, "rb", buffering=0) as file:
-            status = os.fstat(file.fileno())
-            origin = Origin(path, status)
-            if status.st_size <= _READ_WHOLE_BYTES:
-                return file.readall(), origin
-            if sys.platform == "win32":  # There, handles are plentiful, and a mapped file cannot shrink.
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), origin
-            from converter.tensor.pages import map_pages
+def _mapping(descriptor: int, size: int, origin: Origin) -> mmap.mmap:
+    if sys.platform == "win32":  # There, handles are plentiful, and a mapped file cannot shrink.
+        return mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
+    from converter.tensor.pages import map_pages
 
-            mapping = map_pages(file.fileno(), status.st_size, origin)
-    except OSError as error:
-        raise ModelError(f"{path}: {error.strerror}") from error
+    mapping = map_pages(descriptor, size, origin)
     reference = weakref.ref(mapping, lambda gone: _residency.maps.pop(id(gone), None))
     _residency.maps[id(reference)] = reference
-    return mapping, origin
+    return mapping
 
 
 class MappedFile:
@@ -87,9 +79,21 @@ class MappedFile:
 
     @staticmethod
     def open(path: str) -> MappedFile:
-        file = MappedFile(*_contents(path))
-        file.watch()
-        return file
+        regular_file_size(path)
+        try:
+            with open(path, "rb", buffering=0) as file:
+                return MappedFile.of(file, path)
+        except OSError as error:
+            raise ModelError(f"{path}: {error.strerror}") from error
+
+    @staticmethod
+    def of(file: IO[bytes], path: str) -> MappedFile:
+        """`file` must be at its start, and may be closed afterwards."""
+        status = os.fstat(file.fileno())
+        origin, size = Origin(path, status), status.st_size
+        data = file.read() if size <= _READ_WHOLE_BYTES else _mapping(file.fileno(), size, origin)
+        origin.watch()
+        return MappedFile(data, origin)
 
     def watch(self) -> None:
         """Raises if the file has changed, now or at the end of the `Watch` that this is called in."""

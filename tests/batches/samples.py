@@ -14,6 +14,7 @@ from converter.writers.safetensors import SafetensorsWriter
 
 class Gated(SafetensorsWriter):
     def write(self, path, contents):
+        time.sleep(0.2 * os.path.basename(path).startswith("slow"))
         super().write(path, contents)
         gate, name = pathlib.Path(__file__).parent, os.path.basename(path)
         print("a plugin may print")
@@ -56,7 +57,9 @@ def statuses(result):
 
 
 def install_gate(folder, monkeypatch):
-    """Adds the format `gated`. Models named held* wait for the file `open`, and fatal* end their worker."""
+    """Adds the format `gated`. Models named held* wait for the file `open`, fatal* end their worker,
+    and slow* take a moment.
+    """
     (info := folder / "gated-1.dist-info").mkdir(parents=True)
     (info / "METADATA").write_text("Name: gated\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[weightport.writers]\ngated = gated:Gated\n")

@@ -145,7 +145,9 @@ batch(model, out, executor=ThreadPoolExecutor(1), max_shard_size=size)
 """
 
 
-@pytest.mark.parametrize(("old", "new"), [(None, 2048), (2048, 2048), (2048, 9999), (9999, 2048)])
+@pytest.mark.parametrize(
+    ("old", "new"), [(None, 2048), (2048, 2048), (2048, 9999), (9999, 2048), (2048, 1024)]
+)
 def test_a_kill_at_any_step_is_resumed_without_force(tmp_path, run, old, new):
     for step in count():
         if old:
