@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from converter.api.calls import public
 from converter.api.conversion import Conversion
+from converter.api.layouts import layout_named
 from converter.api.reporting import Report
 from converter.api.sources import ModelSources, load_all
 from converter.errors import ConfigError, ConversionError, OutputError
@@ -25,7 +26,6 @@ from converter.pipeline.stream import Progress
 from converter.writers import Writer, find_writer, writer_for_path
 
 if TYPE_CHECKING:
-    from converter.mapping.layout import Layout
     from converter.mapping.match import Match
 
 
@@ -125,9 +125,9 @@ def convert(
         if target:
             check_replaceable(shards.old_files(path, False) if path else [], read, may_replace)
             found, text = target.find(models, settings, _as_loaders_see_it(path, writer), layout)
-        plan = _plan_of(found) if found else make_plan(loaded, settings, _layout(settings.layout))
+        plan = _plan_of(found) if found else make_plan(loaded, settings, layout_named(settings.layout))
         if writer:
-            fit(plan, writer, path or "", _layout(plan.layout))
+            fit(plan, writer, path or "", layout_named(plan.layout))
         limits = settings.max_shard_size, read, may_replace
         files = Output(plan, path, *limits) if path else None
         if path and config_path:
@@ -187,14 +187,6 @@ def _as_loaders_see_it(path: str | None, writer: Writer | None) -> str | None:
     if path and writer and not path.lower().endswith(tuple(writer.suffixes)):
         return path + writer.suffixes[0]
     return path
-
-
-def _layout(name: str | None) -> Layout | None:
-    if name is None:
-        return None
-    from converter.frameworks import LAYOUTS
-
-    return LAYOUTS[name]
 
 
 def _choose_writer(path: str | None, config: Config, dry_run: bool, to_folder: bool) -> Writer | None:

@@ -62,10 +62,32 @@ class Like:
 
             _check_layout(self.pretrained.label, "pytorch", config, layout)
             return Found(*port_pretrained(self.pretrained, models, config, self._options, self._to_folder))
-        with self._live() as live:
-            _check_layout(live.label, live.layout, config, layout)
-            found = port_to(live, models, config, self._options)
+        with self.opened(models, config, layout) as (live, options):
+            found = port_to(live, models, config, options)
             return Found(for_file(found, live, config, live.file_keys(output)))
+
+    @property
+    def is_template(self) -> bool:
+        return self._template is not None
+
+    @contextmanager
+    def opened(
+        self, models: Sequence[Model], config: Config, layout: str | None
+    ) -> Iterator[tuple[LiveModel, Options]]:
+        """A target that is no template, as a live model; and the options with which it is filled."""
+        if not self.pretrained:
+            with self._live() as live:
+                _check_layout(live.label, live.layout, config, layout)
+                yield live, self._options
+            return
+        from converter.api.pretrained import first_fit
+        from converter.pretrained.building import Builder
+
+        _check_layout(self.pretrained.label, "pytorch", config, layout)
+        builder = Builder(self.pretrained, models)
+        with builder.opened():
+            live, _ = first_fit(builder, self.pretrained.classes, models, config, self._options)
+            yield live, self._options._replace(leaves_gaps=True)
 
     def _by_template(self, template: Checkpoint, models: Sequence[Model], config: Config) -> Match:
         from converter.api.template import describe_template

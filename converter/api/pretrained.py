@@ -30,7 +30,7 @@ def port_pretrained(
     """The port, and the text of the config that goes with it."""
     builder = Builder(target, models)
     with builder.opened():
-        live, found = _first_fit(builder, target.classes, models, config, options)
+        live, found = first_fit(builder, target.classes, models, config, options)
         keys = live.file_keys(None)
         keys = stored_keys(live.model, target.library, keys) if to_folder else keys
         text = config_text(live.model, target.library, config.dtype.name if config.dtype else "float32")
@@ -46,7 +46,7 @@ def port_pretrained(
     return found._replace(kept={**found.kept, **absent}, notes=notes), text
 
 
-def _first_fit(
+def first_fit(
     builder: Builder, named: Sequence[str], models: Sequence[Model], config: Config, options: Options
 ) -> tuple[LiveModel, Match]:
     """A class whose shapes fit no file gets a search only if no class's do: its refusal then says why."""

@@ -13,16 +13,8 @@ from converter.mapping.config import spelling
 T = TypeVar("T")
 
 _TARGET = ("config", "layout", "batchnorm_epsilon")
-_CONVERSION = (
-    "fold_batchnorm",
-    "like",
-    "dtype",
-    "dequantize",
-    "format",
-    "max_shard_size",
-    "dry_run",
-    "force",
-)
+_MAPPING = ("fold_batchnorm", "like", "dtype", "dequantize", "dry_run", "force")
+_STORAGE = ("format", "max_shard_size")
 
 
 def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -93,7 +85,8 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-q", "--quiet", action="store_true", help="print only errors")
 
 
-def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
+def add_mapping_flags(parser: argparse.ArgumentParser) -> None:
+    """Those that decide what a port is, and not how it is stored."""
     add_target_flags(parser)
     add = parser.add_argument
     add_like_flag(parser, required=False)
@@ -110,6 +103,11 @@ def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="fold batch norms into the layers before them",
     )
+
+
+def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
+    add_mapping_flags(parser)
+    add = parser.add_argument
     add("--format", help="safetensors, npz, hdf5, or a plugin's format")
     add(
         "--max-shard-size",
@@ -131,8 +129,12 @@ def target_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(arguments, name) for name in _TARGET} | trial_options(arguments) | port
 
 
+def mapping_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return target_options(arguments) | {name: getattr(arguments, name) for name in _MAPPING}
+
+
 def conversion_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return target_options(arguments) | {name: getattr(arguments, name) for name in _CONVERSION}
+    return mapping_options(arguments) | {name: getattr(arguments, name) for name in _STORAGE}
 
 
 def printing_to_stderr() -> AbstractContextManager[Any]:

@@ -1,0 +1,103 @@
+"""The way back for tuned weights that come with a model to run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+
+from converter.api.filling import port_to
+from converter.api.sources import trials_for
+from converter.api.tuned import Solved, Tuned, from_plans, with_parting
+from converter.errors import ConfigError, WeightportError
+from converter.frameworks import LAYOUTS
+from converter.lockstep.parts import Candidates
+from converter.mapping.match import Match
+from converter.pretrained.saving import stored_keys
+from converter.proof.given import Trial
+from converter.proof.live import LiveModel
+from converter.proof.reference import Reference
+from converter.reader import Model
+from converter.refitting.keys import Expected, Given, given_for, named_tensors
+from converter.refitting.parting import Parted
+from converter.refitting.traced import Traced
+from converter.tensor import DTYPES, Tensor, computed, ops
+
+
+@contextmanager
+def from_model(model: Model, tuned: Tuned) -> Iterator[Solved]:
+    """The proof can be called for within the block. The model ends with the values that it came with."""
+    assert tuned.like
+    with tuned.like.opened([model], tuned.config, tuned.insisted_layout) as (live, options):
+        if not (live.holds_weights or tuned.checkpoint):
+            raise ConfigError(
+                f"{live.label} is a Flax linen module, which holds no weights; "
+                "save its variables, and call converter.refit(model, checkpoint, output, like=module)"
+            )
+        (trial,) = trials_for([model], Trial(options.inputs, options.shapes, options.outputs))
+        # A parted model has more weights than the config counted, so the file itself is held to that.
+        config = tuned.config
+        if config.expect.get("weights") == len(model.weights):
+            config = config._replace(
+                expect={kind: n for kind, n in config.expect.items() if kind != "weights"}
+            )
+
+        def find(source: Model) -> Match:
+            return port_to(live, [source], config, options)
+
+        def parts(reference: Reference) -> Iterable[LiveModel]:
+            return Candidates(live, reference, trial) if options.leaves_gaps else [live.facing(model)]
+
+        def attempt(parted: Parted) -> Solved:
+            match = find(parted.model)
+            given = _given(live, tuned)
+            values = {key: given.tensors.get(key) or entry.tensor for key, entry in match.entries.items()}
+            traced = Traced(live, parted, match, trial, values)
+            solution = traced.solve(parts)
+
+            def prove(new: Model) -> None:
+                with live.borrowing(values if tuned.checkpoint else {}):
+                    traced.prove(new, solution)
+
+            ignored = [*given.surplus, *traced.unread]
+            return Solved(parted, solution, traced.folded, traced.followed, given.missing, ignored, prove)
+
+        if options.proof:
+            yield with_parting(model, attempt)
+        else:
+            plan = find(model).plan()
+            given = _given(live, tuned)
+            values = {key: given.tensors.get(key) or entry.tensor for key, entry in plan.entries.items()}
+            solved = from_plans(model, plan, lambda source: find(source).plan(), tuned, live.label, values)
+            yield solved._replace(kept=given.missing, ignored=[*given.surplus, *solved.ignored])
+
+
+def _given(live: LiveModel, tuned: Tuned) -> Given:
+    """By the model's own keys. A counter of training steps is no part of it."""
+    slots = {key: each.slot for key, each in live.survey.parameters.items()}
+    counters = LAYOUTS[live.layout].counters
+    if not tuned.checkpoint:
+        return Given({key: _held(live, key) for key in slots if key.rpartition(".")[2] not in counters})
+    tensors = named_tensors(tuned.checkpoint, live.layout)
+    names = max(_namings(live, tuned), key=lambda names: len(names.keys() & tensors.keys()))
+    expected = {name: Expected(key, slots[key].shape, slots[key].dtype) for name, key in names.items()}
+    return given_for(tuned.checkpoint.label, tensors, expected, tuned.allowed, counters)
+
+
+def _held(live: LiveModel, key: str) -> Tensor:
+    """It is read when it is needed, which must not be while the model holds other values on loan."""
+    slot, read = live.survey.parameters[key].slot, partial(live.value, key)
+    is_narrow = slot.dtype.is_float and slot.dtype.bits < 32
+    wide = computed(slot.shape, DTYPES["float32"] if is_narrow else slot.dtype, read, key)
+    return ops.cast(wide, slot.dtype)
+
+
+def _namings(live: LiveModel, tuned: Tuned) -> Iterator[Mapping[str, str]]:
+    """The ways in which a file may name the model's parameters, each with the key for every name."""
+    assert tuned.checkpoint and tuned.like
+    yield {name: key for key, each in live.survey.parameters.items() for name in (key, *each.aliases)}
+    for suffix in (".weights.h5", ".h5") if tuned.checkpoint.format in ("hdf5", "keras") else ():
+        with suppress(WeightportError):
+            yield live.file_keys(suffix)
+    if pretrained := tuned.like.pretrained:
+        yield stored_keys(live.model, pretrained.library, live.file_keys(None))

@@ -1,0 +1,45 @@
+"""`weightport refit`."""
+
+from __future__ import annotations
+
+import argparse
+
+from converter.api.refit import refit
+from converter.cli.options import add_mapping_flags, add_output_flags, mapping_options, printing_to_stderr
+from converter.cli.progress import progress_bar
+
+EXAMPLE = """Give the options that made the port.
+
+examples:
+  weightport refit model.onnx tuned.safetensors -o new.onnx
+  weightport refit w600k_r50.onnx tuned.pt -c arcface-r50 -o new.onnx
+  weightport refit model.onnx tuned.pt --like my_model.py:build -o new.onnx"""
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="an ONNX file, or hf://owner/repo/path.onnx")
+    add("weights", metavar="WEIGHTS", help="the tuned weights: safetensors, npz, HDF5, .keras or .pt")
+    add("-o", "--output", metavar="NEW.onnx", required=True, help="the file to write")
+    add_mapping_flags(parser)
+    add("--dry-run", action="store_true", help="check everything, and leave no output")
+    add_output_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    with (
+        progress_bar(arguments.quiet) as writing,
+        progress_bar(arguments.quiet, counts_bytes=False) as searching,
+        printing_to_stderr(),
+    ):
+        result = refit(
+            arguments.model,
+            arguments.weights,
+            arguments.output,
+            progress=writing,
+            search_progress=searching,
+            **mapping_options(arguments),
+        )
+    if not arguments.quiet:
+        print(result)
+    return 0

@@ -1,0 +1,12 @@
+"""Runs a port backwards, into the ONNX file. It names no framework.
+
+1. `parting` gives each reader of a merged tensor its own copy, and the port is found on that model.
+2. The tuned values become `goals`: `stated` makes them without a run, with `norms` for restored batch
+   norms; `traced` makes them from a live model's tape, with `refolding` and `chains`.
+3. `solving` finds the stored tensors that meet the goals, and runs the steps forwards to check. It leans on
+   `undoing`, `replaying` and `requantising`. `copies` sees to the tensors that the port never read.
+4. `writing` makes the new files, by `splicing` what `encoding` gives into the `places` of the old.
+
+`calibration` prepares the way there: it gives restored batch norms statistics that can be trained.
+Only a plain copy is free of numpy, so this package imports nothing here.
+"""

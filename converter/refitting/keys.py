@@ -1,0 +1,123 @@
+"""Holds a checkpoint's names and shapes against those that the port gives."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from converter.checkpoints import Checkpoint
+from converter.errors import MatchError
+from converter.mapping.patterns import is_allowed
+from converter.refitting.comparing import are_same
+from converter.tensor import DType, Shape, Tensor
+from converter.text import collapsed, suggestion
+
+_KERAS_TRAINING_STATE = (
+    "optimizer/",
+    "optimizer_weights/",
+    "metrics/",
+    "_compile_metrics/",
+    "compile_metrics/",
+)
+_MOST_SUGGESTIONS = 3
+
+
+class Misfit(MatchError):
+    """The checkpoint has other keys or shapes than the port."""
+
+
+class Expected(NamedTuple):
+    """Several names may stand for one `key`. One that is `optional` need not be there."""
+
+    key: str
+    shape: Shape
+    dtype: DType
+    optional: bool = False
+
+
+class Given(NamedTuple):
+    """`tensors` is by key. `missing` keys keep their old values, and `surplus` names have no place."""
+
+    tensors: dict[str, Tensor]
+    missing: Sequence[str] = ()
+    surplus: Sequence[str] = ()
+
+
+def named_tensors(checkpoint: Checkpoint, layout: str | None) -> dict[str, Tensor]:
+    """As the framework's loader sees them, and without the state of training."""
+    tensors = {original: checkpoint.tensors[name] for name, original in checkpoint.original_names().items()}
+    if layout == "keras":
+        kept = (item for item in tensors.items() if not item[0].startswith(_KERAS_TRAINING_STATE))
+        return {name.removeprefix("model_weights/"): tensor for name, tensor in kept}
+    if layout == "flax":
+        return {
+            name: tensor
+            for name, tensor in tensors.items()
+            if "rngs" not in name.replace("/", ".").split(".")
+        }
+    return tensors
+
+
+def given_for(
+    label: str,
+    tensors: Mapping[str, Tensor],
+    expected: Mapping[str, Expected],
+    allowed: Sequence[str],
+    counters: Collection[str] = (),
+) -> Given:
+    """`allowed` are patterns for the keys that either side may lack. Raises Misfit."""
+
+    given: dict[str, Tensor] = {}
+    problems, surplus = [], []
+    for name, tensor in tensors.items():
+        wanted = expected.get(name) or expected.get(name.replace("/", "."))
+        if name.rpartition(".")[2] in counters:
+            continue
+        if wanted is None:
+            surplus.append(name)
+        elif tensor.shape != wanted.shape:
+            problems.append(
+                f"{name!r} has the shape {list(tensor.shape)}, and the port gives {list(wanted.shape)}"
+            )
+        elif (
+            tensor.dtype.is_float != wanted.dtype.is_float or tensor.dtype.is_string != wanted.dtype.is_string
+        ):
+            hint = "; if the port dequantised it, add --dequantize" if wanted.dtype.bits <= 8 else ""
+            problems.append(f"{name!r} is {tensor.dtype}, and the port gives {wanted.dtype}{hint}")
+        elif (twin := given.get(wanted.key)) and not (twin.dtype is tensor.dtype and are_same(twin, tensor)):
+            problems.append(
+                f"{name!r} and {wanted.key!r} are one parameter in your model, but their values differ"
+            )
+        if wanted:
+            given[wanted.key] = tensor
+    absent = {
+        each.key: name
+        for name, each in reversed(list(expected.items()))
+        if each.key not in given and not each.optional and name.rpartition(".")[2] not in counters
+    }
+    missing = list(absent.values())[::-1]
+    problems += _name_problems(
+        *([n for n in names if not is_allowed(n, allowed)] for names in (missing, surplus))
+    )
+    if problems:
+        raise Misfit(*(f"{label}: {problem}" for problem in problems))
+    return Given(given, missing, surplus)
+
+
+def _name_problems(missing: Sequence[str], surplus: Sequence[str]) -> Iterator[str]:
+    def listing(heading: str, rows: Sequence[str]) -> str:
+        return "\n".join([f"{heading}:", *(f"  {row}" for row in rows)])
+
+    if missing:
+        yield listing(
+            "it lacks these tensors; to keep their old values, use --allow-missing", collapsed(missing)
+        )
+    if surplus:
+        hinted = [name + suggestion(name, missing) for name in surplus[: _MOST_SUGGESTIONS + 1]]
+        rows = hinted if len(surplus) <= _MOST_SUGGESTIONS else collapsed(surplus)
+        yield listing(
+            "the graph has no place for these tensors; if inference never reads them, use --allow-missing",
+            rows,
+        )
+    if missing and surplus:
+        yield "give the options that made the port, such as --layout, --config or --like"

@@ -1,0 +1,160 @@
+"""Finds the stored tensors that meet the goals."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeAlias
+
+from converter.errors import ConversionError
+from converter.reader import Model
+from converter.refitting.comparing import are_same, is_uniform
+from converter.refitting.goals import Fold, Goal, Unfit
+from converter.refitting.parting import Parted
+from converter.refitting.spool import Spool
+from converter.tensor import Entry, Tensor, ops
+from converter.text import listed
+
+if TYPE_CHECKING:
+    from converter.refitting.undoing import Quantised
+
+Group: TypeAlias = list[Goal | Fold]
+_ONE_TO_ONE = ("transpose", "reshape", "flip", "cast")
+
+
+class Solution:
+    """`new` has the stored tensors that changed. `quantised` has the weights that were quantised again, as
+    they were before that, and `errors` what it cost each of them, by its codes' name.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+        self.new: dict[str, Tensor] = {}
+        self.tensors = ChainMap(self.new, model.tensors)
+        self.quantised: dict[Hashable, Quantised] = {}
+        self.errors: dict[str, float] = {}
+        self.spool = Spool()
+
+    def meet(self, goals: Iterable[Goal | Fold], loosely: bool = False) -> None:
+        """Raises Unfit. Goals that are met `loosely` change nothing that is right but for rounding."""
+        refusals = []
+        for group in _groups(goals):
+            try:
+                if not self._stream(group):
+                    from converter.refitting.fitting import fit_group
+
+                    fit_group(self, group, loosely)
+            except Unfit as refusal:
+                refusals.append(refusal)
+        if refusals:
+            problems = (problem for refusal in refusals for problem in refusal.problems)
+            raise Unfit(*problems, sources=(name for refusal in refusals for name in refusal.sources))
+
+    def follow_families(
+        self, parted: Parted, placed: Collection[str], tied: Collection[str] = ()
+    ) -> list[str]:
+        """The readers of one tensor that no key speaks for go with the others. Gives their names.
+
+        That is not so for a tensor of one value, which may have been merged with a mere constant.
+        """
+        followed = []
+        for original, family in parted.families().items():
+            is_tie = not is_uniform(self.model.tensors[original])
+            loose = [name for name in family if name not in placed and (is_tie or name in tied)]
+            values = [self.tensors[name] for name in family if name in placed]
+            if loose and values and all(are_same(values[0], other) for other in values):
+                followed += loose
+                self.new |= dict.fromkeys(loose if self.new.keys() & set(family) else (), values[0])
+            elif values and (unclear := [name for name in loose if name in tied]):
+                nodes = [parted.copies[name].node.name for name in unclear if name in parted.copies]
+                raise Unfit(
+                    f"{original!r} stands for several tensors that now differ, and only a run can tell which "
+                    f"belongs to {listed(nodes) or 'its first reader'}; use --like"
+                )
+        return followed
+
+    def unrounded(self, entry: Entry) -> Tensor:
+        """What the entry gives now, but for the rounding of quantisation."""
+        from converter.refitting.undoing import Fitter
+
+        return Fitter(self.tensors, self.quantised).forward(entry).tensor
+
+    def _stream(self, group: Group) -> bool:
+        """Meets the goals that need no arithmetic, without holding a tensor. False if there are others."""
+        goals = [goal for goal in group if isinstance(goal, Goal)]
+        if len(goals) < len(group) or any(name in self.new for goal in goals for name in goal.entry.sources):
+            return False
+        if all(map(is_met, goals)):
+            return True
+        if goals[1:] or not goals[0].entry.sources:
+            return False
+        ((key, entry, wanted),) = goals
+        if (found := self._moved_back(entry, wanted)) is None:
+            return False
+        self.new |= {name: _stored_as(self.model.tensors[name], tensor, key) for name, tensor in found}
+        return True
+
+    def _moved_back(self, entry: Entry, wanted: Tensor) -> list[tuple[str, Tensor]] | None:
+        """Each stored tensor of an entry that has each of their elements exactly once."""
+        if not entry.history:
+            return [(entry.sources[0], wanted)] if entry.sources else None
+        from converter.refitting.replaying import replayed
+
+        found = []
+        for count, step in reversed(list(enumerate(entry.history))):
+            if step.op not in (*_ONE_TO_ONE, "concat"):
+                return None
+            if step.op == "transpose":
+                wanted = ops.transpose(wanted, sorted(range(wanted.ndim), key=step.argument.__getitem__))
+            elif step.op == "flip":
+                wanted = ops.flip(wanted, step.argument)
+            elif step.op == "reshape":
+                wanted = ops.reshape(wanted, replayed(entry, self.tensors.__getitem__, count).tensor.shape)
+            elif step.op == "concat":
+                axis, parts = step.argument["axis"], step.argument["with"]
+                lengths = [part.tensor.shape[axis] for part in parts]
+                wanted, *shares = ops.split(wanted, axis, [wanted.shape[axis] - sum(lengths), *lengths])
+                for part, share in zip(parts, shares):
+                    if (inner := self._moved_back(part, share)) is None:
+                        return None
+                    found += inner
+        found.append((entry.sources[0], wanted))
+        return found if len(dict(found)) == len(found) else None
+
+
+def is_met(goal: Goal) -> bool:
+    """Whether the old file gives just these values, as far as their type can tell."""
+    with suppress(ConversionError, ValueError):
+        return are_same(ops.cast(goal.entry.tensor, goal.wanted.dtype), goal.wanted)
+    return False
+
+
+def _stored_as(old: Tensor, tensor: Tensor, key: str) -> Tensor:
+    """Reading the result fails on a value that the type cannot hold."""
+    try:
+        result = ops.cast(tensor, old.dtype)
+    except ValueError as error:
+        raise Unfit(f"{key!r}: {error}") from error
+    if result is not tensor:
+        result.name = key
+    return result
+
+
+def _groups(goals: Iterable[Goal | Fold]) -> Iterator[Group]:
+    """Goals that share a stored tensor, even by way of others, come together and in their order."""
+    listed: Sequence[Goal | Fold] = list(goals)
+    readers: dict[str, list[int]] = {}
+    for number, goal in enumerate(listed):
+        for name in goal.entry.sources:
+            readers.setdefault(name, []).append(number)
+    seen = set()
+    for first in (number for number in range(len(listed)) if number not in seen):
+        members = [first]
+        seen.add(first)
+        for member in members:
+            for other in (n for name in listed[member].entry.sources for n in readers.pop(name, ())):
+                if other not in seen:
+                    seen.add(other)
+                    members.append(other)
+        yield [listed[number] for number in sorted(members)]

@@ -1,0 +1,114 @@
+"""Meets a port that a config, a layout or a template states. No model is run."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import TYPE_CHECKING
+
+from converter.mapping.plan import Plan
+from converter.reader import Model
+from converter.refitting.comparing import is_uniform
+from converter.refitting.goals import Fold, Goal, Unfit
+from converter.refitting.parting import Parted, shared_tensors
+from converter.refitting.solving import Solution, is_met
+from converter.tensor import Entry, Tensor
+from converter.text import listed
+
+if TYPE_CHECKING:
+    from converter.refitting.norms import Norm
+
+
+def under_old_keys(plan: Plan, old: Mapping[str, Entry], parted: Parted) -> dict[str, Entry]:
+    """The entries of the parted model's plan. One that took its name from a copy has its old key again."""
+
+    def origin(entry: Entry) -> Hashable:
+        return tuple(dict.fromkeys(map(parted.original, entry.sources))), entry.tensor.shape
+
+    lost: dict[Hashable, list[str]] = {}
+    for key, entry in old.items():
+        if key not in plan.entries:
+            lost.setdefault(origin(entry), []).append(key)
+    entries = {}
+    for key, entry in plan.entries.items():
+        waiting = [] if key in old else lost.get(origin(entry), [])
+        entries[waiting.pop(0) if waiting else key] = entry
+    return entries
+
+
+def solved(
+    model: Model, entries: Mapping[str, Entry], given: Mapping[str, Tensor], norms: Iterator[Norm]
+) -> tuple[Solution, list[str]]:
+    """Also gives the keys that were folded into others. A key that is not given keeps its value."""
+    goals = {key: Goal(key, entry, given.get(key) or entry.tensor) for key, entry in entries.items()}
+    moved = {key for key, goal in goals.items() if not goal.entry.sources and not is_met(goal)}
+    folds: list[Fold] = []
+    folded, problems = [key for key in entries if key in moved], list[str]()
+    if moved:
+        from converter.refitting.norms import folds_for
+
+        tuned = {key: goal.wanted for key, goal in goals.items()}
+        for norm in (norm for norm in norms if not moved.isdisjoint(norm.keys.values())):
+            moved -= set(norm.keys.values())
+            try:
+                folds += folds_for(norm, entries, tuned)
+            except Unfit as refusal:
+                problems += refusal.problems
+    problems += (f"{key!r} has changed, and the graph has no place for it" for key in entries if key in moved)
+    if problems:
+        raise Unfit(*problems)
+    solution = Solution(model)
+    solution.meet([*(goal for goal in goals.values() if goal.entry.sources), *folds])
+    return solution, folded
+
+
+def check_accounted(solution: Solution, entries: Mapping[str, Entry], must_be_whole: bool) -> None:
+    """Without parting, a port says where values came from, but not what else the graph does with them."""
+    read, keys = Counter[str](), Counter[str]()
+    for entry in entries.values():
+        keys.update(entry.sources)
+        if must_be_whole:
+            _count_read(entry, solution.model, read)
+    tensors, shared = solution.model.tensors, shared_tensors(solution.model)
+    doubtful = [
+        name
+        for name in solution.new
+        if tensors[name].dtype.is_float
+        and (
+            (must_be_whole and read[name] < tensors[name].size)
+            or (shared.get(name, 0) > keys[name] and is_uniform(tensors[name]))
+        )
+    ]
+    if doubtful:
+        raise Unfit(
+            f"the port accounts for only a part of what {listed(doubtful)} does in the graph; "
+            "use --like, so that your model is run"
+        )
+
+
+def _count_read(entry: Entry, model: Model, read: Counter[str]) -> None:
+    from converter.refitting.replaying import applied, is_made, start_of
+
+    stage = start_of(entry, model.tensors.__getitem__)
+    least = stage.tensor.size
+    for step in entry.history[is_made(entry) :]:
+        stage = applied(step, stage)
+        least = min(least, stage.tensor.size) if step.op in ("slice", "take") else least
+        for operand in step.operands():
+            _count_read(operand, model, read)
+    if not is_made(entry):
+        read[entry.sources[0]] += least
+
+
+def follow(solution: Solution, parted: Parted, placed: Collection[str], tied: Collection[str]) -> list[str]:
+    """Brings the tensors that no key reads along. `tied` are the copies known to be a key's too."""
+    tensors = parted.model.tensors
+    followed = solution.follow_families(parted, placed, tied)
+    sizes = {tensors[name].size for name in solution.new} - {1}
+    loose = [name for name in parted.model.weights if name not in placed and name not in followed]
+    if solution.errors or any(tensors[name].size in sizes for name in loose):
+        from converter.graph import build_graph
+        from converter.refitting.copies import Copies
+
+        followed += Copies(solution, build_graph(parted.model), {*placed, *followed}).follow()
+    return followed

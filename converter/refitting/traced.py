@@ -1,0 +1,230 @@
+"""Meets the port to a live model, and proves the new file against that model.
+
+The search pairs weights by the file's values. So the model is run with those, on loan, and its tape is
+then evaluated with the tuned ones.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from functools import cache, partial
+from itertools import chain, islice
+from typing import NamedTuple
+
+import numpy as np
+
+from converter.errors import MatchError, WeightportError
+from converter.graph import FloatGraph, Value, build_graph
+from converter.lockstep.porting import changed_tensors
+from converter.lockstep.replay import Replay
+from converter.lockstep.runs import Run, Runner
+from converter.lockstep.sites import Family, Site, core, sites_of
+from converter.lockstep.tape import Kind, Role, Var, parameters_of, upstream
+from converter.mapping.match import Match
+from converter.proof.inputs import Feed, Trial, branch_feeds, fresh_feed, rescaled_feeds
+from converter.proof.live import LiveModel
+from converter.proof.proving import prove
+from converter.proof.reference import Reference
+from converter.reader import Model, Node
+from converter.refitting.copies import Copies, Known
+from converter.refitting.goals import Goal, Unfit
+from converter.refitting.parting import Parted
+from converter.refitting.refolding import Refolding
+from converter.refitting.replaying import replayed
+from converter.refitting.solving import Solution, is_met
+from converter.refitting.undoing import as_tensor
+from converter.tensor import Array, Entry, Tensor, ops
+
+_MOST_BRANCHES = 12
+_TWINS = 1e-3
+
+
+class Trace(NamedTuple):
+    """A run on which the ported model agrees with the file. `live` is the part of the model that ran."""
+
+    live: LiveModel
+    run: Run
+    pairing: Mapping[str, str]
+
+    def feeding(self) -> list[Var]:
+        return upstream(self.run.tape.outputs[place] for place in self.pairing.values())
+
+
+def agreeing_trace(parts: Iterable[LiveModel], reference: Reference, trial: Trial) -> Trace:
+    """The model must hold the ported values."""
+    for part in parts:
+        with closing(Runner(part, reference, trial).first_runs()) as runs, suppress(WeightportError):
+            for run in runs:
+                for pairing in run.pairings:
+                    if (result := prove(reference, part, run.feed, pairing)) or result.unstable:
+                        return Trace(part, run, pairing)
+    raise MatchError(f"{reference.model.label}: the ported model agrees with it on none of the trial inputs")
+
+
+class Traced:
+    """`tuned` has a tensor for each key. After `solve`, `folded` names the keys that went into others,
+    `followed` the stored copies that went along, and `unread` the changed keys that feed no output.
+    """
+
+    def __init__(
+        self, live: LiveModel, parted: Parted, match: Match, trial: Trial, tuned: Mapping[str, Tensor]
+    ) -> None:
+        self._live, self._parted, self._match, self._trial, self._tuned = live, parted, match, trial, tuned
+        self._graph = build_graph(parted.model)
+        self._goals = {
+            key: Goal(key, entry, tuned[key]) for key, entry in match.entries.items() if key in tuned
+        }
+        self._changed = {key for key, goal in self._goals.items() if not is_met(goal)}
+        slots = {key: each.slot for key, each in live.survey.parameters.items()}
+        self._refolding = Refolding(
+            match.entries, slots, self._ported_array, self._tuned_array, self._changed
+        )
+        self._proofs: list[tuple[LiveModel, Feed, Mapping[str, str]]] = []
+        self._ties: Mapping[Value, Entry] = {}
+        self.folded: list[str] = []
+        self.followed: list[str] = []
+        self.unread: list[str] = []
+
+    def solve(self, parts: Callable[[Reference], Iterable[LiveModel]]) -> Solution:
+        """`parts` gives the members of the model that may be what the file computes."""
+        entries, refolding = self._match.entries, self._refolding
+        with closing(Reference(self._parted.model, self._graph)) as reference, np.errstate(all="ignore"):
+            with self._live.borrowing(changed_tensors(self._match)):
+                first = agreeing_trace(parts(reference), reference, self._trial)
+                traces = [first, *self._other_branches(first, reference)]
+            for trace in traces:
+                self._proofs.append((trace.live, trace.run.feed, trace.pairing))
+                refolding.refold(trace.run.tape, trace.pairing.values())
+            self._account()
+            solution = Solution(self._parted.model)
+            solution.meet(self._final_goals(traces))
+            placed = {name for entry in entries.values() for name in entry.sources}
+            self.followed = solution.follow_families(self._parted, placed)
+            copies = Copies(solution, self._graph, {*placed, *self.followed})
+            cut = (e for e in entries.values() if any(step.op in ("slice", "take") for step in e.history))
+            in_part = {name for entry in cut for name in entry.sources}
+            self._ties = copies.ties
+            if self._changed:
+                self.followed += copies.follow(chain(*map(self._known, traces)), in_part)
+        return solution
+
+    def prove(self, new: Model, solution: Solution) -> None:
+        """The model must hold the tuned values. Quantised weights count as they were before rounding."""
+        graph = build_graph(new)
+        with closing(Reference(new, graph)) as reference, np.errstate(all="ignore"):
+            reference.replaced = self._unrounded(graph, solution)
+            for live, first, pairing in self._proofs:
+                feed = fresh_feed(reference, self._trial, first, 1)
+                for each in chain([feed], rescaled_feeds(reference, self._trial, feed)):
+                    if not (result := prove(reference, live, each, pairing)).unstable:
+                        break
+                if not result:
+                    _, *lines = str(result).splitlines()
+                    raise Unfit("\n".join([f"the new file does not compute what {live.label} does:", *lines]))
+
+    def _ported_array(self, key: str) -> Array:
+        return np.array(ops.values(self._match.entries[key].tensor), np.float32)
+
+    def _tuned_array(self, key: str) -> Array:
+        return np.array(ops.values(self._tuned[key]), np.float32)
+
+    def _other_branches(self, first: Trace, reference: Reference) -> Iterator[Trace]:
+        """Runs on further inputs, for as long as changed parameters have not been met."""
+        waiting = {key for key in self._changed - self._match.unread if self._tuned[key].dtype.is_float}
+        waiting -= {var.key for var in first.feeding()}
+        runner = Runner(first.live, reference, self._trial)
+        for feed in islice(branch_feeds(reference, self._trial, first.run.feed), _MOST_BRANCHES):
+            if not waiting:
+                return
+            with suppress(WeightportError):
+                run = runner.run(feed, runner.probe(feed))
+                trace = Trace(
+                    first.live, run, first.pairing if first.pairing in run.pairings else run.pairings[0]
+                )
+                if not run.misfit and (reached := waiting & {var.key for var in trace.feeding()}):
+                    waiting -= reached
+                    yield trace
+
+    def _account(self) -> None:
+        match, refolding = self._match, self._refolding
+        homeless = [key for key, entry in match.entries.items() if key in self._changed and not entry.sources]
+        self.folded = [key for key in homeless if key in refolding.folded]
+        self.unread = [key for key in homeless if key in match.unread]
+        if lost := [key for key in homeless if key not in refolding.folded and key not in match.unread]:
+            raise Unfit(*(f"{key!r} has changed, and the graph has no place for it" for key in lost))
+
+    def _final_goals(self, traces: Sequence[Trace]) -> Iterator[Goal]:
+        sites = [site for trace in traces for node in trace.run.tape.nodes for site in sites_of(node)]
+        tables = {core(site.weight).key for site in sites if site.family is Family.LOOKUP}
+        for key, goal in self._goals.items():
+            if key in self._refolding.values:
+                goal = goal._replace(wanted=as_tensor(self._refolding.values[key], key))
+            if key in tables and key in self._changed and goal.entry.sources:
+                goal = self._without_spare_rows(goal)
+            if goal.entry.sources and key not in self._refolding.derived:
+                yield goal
+
+    def _without_spare_rows(self, goal: Goal) -> Goal:
+        """The port fills the first rows of a table that the model's offset never lets it read."""
+        entry, tensors = goal.entry, self._parted.model.tensors
+        if (
+            not entry.history
+            or entry.history[0].op != "fill"
+            or not all(tensors[n].dtype.is_float for n in entry.sources)
+        ):
+            return goal
+        marked = replayed(entry, lambda name: ops.full(tensors[name].shape, tensors[name].dtype, np.nan))
+        ported = ops.values(marked.tensor)
+        return goal._replace(wanted=as_tensor(np.where(np.isnan(ported), ops.values(goal.wanted), ported)))
+
+    def _known(self, trace: Trace) -> Iterator[Known]:
+        tape, slots = trace.run.tape, self._live.survey.parameters
+        old, new = Replay(tape, self._ported_array), Replay(tape, self._refolding.current)
+        sites: dict[Var, list[Site]] = {}
+        for site in (site for node in tape.nodes for site in sites_of(node)):
+            for var in dict.fromkeys([site.weight, core(site.weight)]):
+                sites.setdefault(var, []).append(site)
+        for var in trace.feeding():
+            is_view = var.node and var.node.kind is Kind.RESHAPE and var not in sites
+            if var.role is Role.WEIGHT and var.is_float and not is_view:
+                is_half = any(slots[each.key or ""].slot.dtype.bits < 32 for each in parameters_of(var))
+                readers = cache(partial(_counterparts, trace.run, old, sites.get(var, [])))
+                yield Known(
+                    var.shape,
+                    partial(old.evaluate, var, {}),
+                    partial(new.evaluate, var, {}),
+                    readers,
+                    is_half,
+                )
+
+    def _unrounded(self, graph: FloatGraph, solution: Solution) -> dict[Value, Array]:
+        if not solution.quantised and not self._ties:
+            return {}
+        codes = {weight.entry.sources[0] for weight in solution.quantised.values()}
+        pairs = (
+            pair
+            for ours, theirs in zip(self._graph.ops, graph.ops)
+            for pair in zip(ours.inputs, theirs.inputs)
+        )
+        return {
+            new: ops.values(solution.unrounded(self._ties.get(old) or old.weight))
+            for old, new in dict.fromkeys(pairs)
+            if old in self._ties
+            or (old.constant and old.weight.tensor.dtype.is_float and codes & {*old.weight.sources})
+        }
+
+
+def _counterparts(run: Run, replay: Replay, sites: Sequence[Site]) -> Collection[Node]:
+    """The file's nodes that get the data of these sites, or give their results."""
+    onnx, found = run.onnx, set[Node]()
+
+    def twins(var: Var) -> list[Var]:
+        return onnx.index.find(replay.array(var), _TWINS) if onnx.index.holds_size(var.size) else []
+
+    for site in sites:
+        offers = onnx.direct(twin for var in site.data for twin in twins(var))
+        nodes = [offer.node for offer in offers if offer.family is site.family or site.family is Family.OTHER]
+        nodes = nodes or [twin.node for twin in twins(site.node.output) if twin.node]
+        found.update(node.origin.node for node in nodes if node.origin)
+    return found
