@@ -8,6 +8,7 @@ import shutil
 import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -116,3 +117,12 @@ def test_help_has_an_example(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
     assert re.search(rf"examples?:\n  weightport {command} ", capsys.readouterr().out)
+
+
+def test_the_recipe_for_a_template_takes_tied_weights(tmp_path, monkeypatch):
+    model = torch.nn.Sequential(torch.nn.Embedding(5, 3), torch.nn.Linear(3, 5, bias=False))
+    model[1].weight = model[0].weight
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "my_model", SimpleNamespace(build=lambda: model))
+    exec(blocks(ROOT / "docs/templates.md")[0][1], {})
+    assert converter.inspect("untrained.safetensors").tensors.keys() == model.state_dict().keys()

@@ -127,7 +127,7 @@ def convert(
             found, text = target.find(models, settings, _as_loaders_see_it(path, writer), layout)
         plan = _plan_of(found) if found else make_plan(loaded, settings, layout_named(settings.layout))
         if writer:
-            fit(plan, writer, path or "", layout_named(plan.layout))
+            fit(plan, writer, path or "", layout_named(plan.layout), found is not None)
         limits = settings.max_shard_size, read, may_replace
         files = Output(plan, path, *limits) if path else None
         if path and config_path:

@@ -90,7 +90,7 @@ class Like:
             yield live, self._options._replace(leaves_gaps=True)
 
     def _by_template(self, template: Checkpoint, models: Sequence[Model], config: Config) -> Match:
-        from converter.api.template import describe_template
+        from converter.api.template import describe_template, in_loading_order
         from converter.mapping.templates import match_template
 
         if len(models) > 1:
@@ -98,7 +98,10 @@ class Like:
                 f"{template.label}: a template cannot be run, so it takes one ONNX file; "
                 "for several, name your model's code or its config.json with --like"
             )
-        return match_template(models[0], describe_template(template), config, LAYOUTS, self._options.patterns)
+        found = match_template(
+            models[0], describe_template(template), config, LAYOUTS, self._options.patterns
+        )
+        return in_loading_order(found, template)
 
     @contextmanager
     def _live(self) -> Iterator[LiveModel]:

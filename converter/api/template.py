@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
 from collections.abc import Mapping
+from itertools import count, takewhile
 from math import prod
 
 from converter.checkpoints import Checkpoint
 from converter.errors import ModelError
-from converter.frameworks.keras.layout import is_native_key
+from converter.frameworks.keras.layout import TOP_LEVEL, WHOLE_MODEL, is_native_key
+from converter.mapping.match import Match
 from converter.mapping.target import Slot, Target
 from converter.tensor import Shape
 
 _LINEN_COLLECTION = re.compile(r"^(params|batch_stats)\.")
 _COUNT = re.compile(r"_(\d+)$")
-_KERAS_TRAINING_STATE = ("optimizer/", "metrics/", "_compile_metrics/", "compile_metrics/")
+_KERAS_TRAINING_STATE = (
+    "optimizer/",
+    "metrics/",
+    "_compile_metrics/",
+    "compile_metrics/",
+    "optimizer_weights/",
+)
 _KERAS_INNER_NAMES = {"cell": "", "layers": "", "forward_layer": "forward", "backward_layer": "backward"}
 
 
@@ -39,6 +48,23 @@ def describe_template(template: Checkpoint) -> Target:
             names = {key: _LINEN_COLLECTION.sub("", name) for key, name in names.items()}
     slots = [Slot(key, names[key], tensor.shape, tensor.dtype) for key, tensor in tensors.items()]
     return Target(template.label, layout, sorted(slots, key=_natural_order), read=tensors.__getitem__)
+
+
+def in_loading_order(found: Match, template: Checkpoint) -> Match:
+    """In Keras's `.h5` files, only the order within a layer's group tells which weight is which."""
+    root = WHOLE_MODEL if WHOLE_MODEL in template.group_lists else ""
+    groups = [posixpath.join(root, name) for name in _listed(template, root, "layer_names")]
+    groups += [group for group in template.group_lists if posixpath.basename(group) == TOP_LEVEL]
+    keys = [f"{group}/{name}" for group in groups for name in _listed(template, group, "weight_names")]
+    first = {key: found.entries[key] for key in keys if key in found.entries}
+    return found._replace(entries={**first, **found.entries})
+
+
+def _listed(template: Checkpoint, group: str, name: str) -> list[str]:
+    """Keras numbers the parts of a long list."""
+    lists = template.group_lists.get(group, {})
+    parts = [name, *takewhile(lists.__contains__, (f"{name}{number}" for number in count()))]
+    return [item for part in parts for item in lists.get(part, ())]
 
 
 def _natural_order(slot: Slot) -> list[tuple[int, str]]:

@@ -53,7 +53,14 @@ def _check_layer_names(live: LiveModel, checkpoint: Checkpoint) -> None:
     wanted = [layer.name for layer in getattr(live.model, "layers", ()) if layer.weights]
     wanted += [TOP_LEVEL] if "" in live.survey.modules else []
     missing = [name for name in wanted if name not in stored]
-    _refuse(live, checkpoint, missing, [name for name in stored if name not in wanted])
+    unused = [name for name in stored if name not in wanted]
+    inner = {layer.name for layer in live.model._flatten_layers()}
+    if missing and (nested := [name for name in unused if name in inner]):
+        raise MatchError(
+            f"{checkpoint.label}: Keras would skip {listed(nested)}, since it loads by name only into "
+            f"top-level layers, and these lie inside {listed(missing)}; convert again with --like"
+        )
+    _refuse(live, checkpoint, missing, unused)
 
 
 def _refuse(live: LiveModel, checkpoint: Checkpoint, missing: Sequence[str], unused: Sequence[str]) -> None:

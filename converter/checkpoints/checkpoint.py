@@ -21,6 +21,7 @@ class Checkpoint:
         tensors: by name, as the file spells it.
         files: every file that it is read from.
         group_attributes: for HDF5, the text attributes of each group that has any. The root is "".
+        group_lists: likewise, the attributes that are lists of text.
     """
 
     def __init__(self, label: str, format: str) -> None:
@@ -30,6 +31,7 @@ class Checkpoint:
         self.metadata: dict[str, str] = {}
         self.files = [label]
         self.group_attributes: dict[str, dict[str, str]] = {}
+        self.group_lists: dict[str, dict[str, list[str]]] = {}
 
     def original_names(self) -> dict[str, str]:
         """Each tensor's name, mapped to what it was before `convert` escaped it for the format."""

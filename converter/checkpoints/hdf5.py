@@ -46,8 +46,11 @@ def read_into(checkpoint: Checkpoint, file: MappedFile, start: int, size: int) -
         for name, item in _walk(label, root, "", set()):
             if isinstance(item, h5py.Dataset):
                 checkpoint.tensors[name] = _tensor(label, name, item, reopen, file, start)
-            elif attributes := _text_attributes(item):
+                continue
+            if attributes := _text_attributes(item):
                 checkpoint.group_attributes[name] = attributes
+            if lists := _list_attributes(item):
+                checkpoint.group_lists[name] = lists
     checkpoint.metadata = dict(checkpoint.group_attributes.get("", {}))
     return checkpoint
 
@@ -72,6 +75,14 @@ def _walk(label: str, group: Any, path: str, seen: set[Any]) -> Iterator[tuple[s
 
 def _text_attributes(item: Any) -> dict[str, str]:
     return {key: _text(value) for key, value in item.attrs.items() if isinstance(value, str | bytes)}
+
+
+def _list_attributes(item: Any) -> dict[str, list[str]]:
+    return {
+        key: list(map(_text, value))
+        for key, value in item.attrs.items()
+        if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "OS"
+    }
 
 
 def _text(value: str | bytes) -> str:

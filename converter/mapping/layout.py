@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import ClassVar, TypeAlias
 
 from converter.layers.layer import CONVS, NORMS, RECURRENT, Layer
@@ -117,8 +117,10 @@ class Layout:
         """Whether the framework's usual call reads this floating-point type."""
         return True
 
-    def group_attributes(self, keys: Iterable[str]) -> dict[str, dict[str, str | list[str]]]:
-        """What the framework's loader expects on the groups of an HDF5 file."""
+    def group_attributes(
+        self, keys: Collection[str], path: str = "", layers: Iterable[Layer] = ()
+    ) -> dict[str, dict[str, str | list[str]]]:
+        """What the framework's loader expects on the groups of an HDF5 file. `layers` gave the keys."""
         return {}
 
     def refuse_groups(self, layer: Layer) -> None:

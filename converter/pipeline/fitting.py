@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from converter.errors import ConversionError, OutputError
+from converter.errors import ConversionError
 from converter.mapping.plan import Plan
 from converter.tensor import DTYPES, steps
 from converter.text import Namer
@@ -13,11 +13,16 @@ from converter.writers import Writer
 if TYPE_CHECKING:
     from converter.mapping.layout import Layout
 
+_BY_NAME = (
+    "Keras loads this file into top-level layers only, and leaves those of a nested model as they were; "
+    "if yours has one, convert with --like"
+)
 
-def fit(plan: Plan, writer: Writer, path: str, layout: Layout | None) -> None:
-    """`layout` is the one that the plan names."""
+
+def fit(plan: Plan, writer: Writer, path: str, layout: Layout | None, has_target: bool = False) -> None:
+    """`layout` is the one that the plan names. With `has_target`, the user's model gave the keys."""
     if layout:
-        _follow_conventions(plan, layout, writer, path)
+        _follow_conventions(plan, layout, writer, path, has_target)
     _widen(plan, writer)
     escaped = writer.escape(plan.entries.keys())
     if not escaped:
@@ -40,19 +45,17 @@ def fit(plan: Plan, writer: Writer, path: str, layout: Layout | None) -> None:
     }
 
 
-def _follow_conventions(plan: Plan, layout: Layout, writer: Writer, path: str) -> None:
+def _follow_conventions(plan: Plan, layout: Layout, writer: Writer, path: str, has_target: bool) -> None:
     from converter.mapping.porting.types import fit_types
 
     # A match has the model's own types, which its loader may not read from a file.
     fit_types(plan, layout)
     plan.metadata_format = layout.metadata_format
     if ".h5" in writer.suffixes:
-        plan.group_attributes = layout.group_attributes(plan.entries)
-    if plan.group_attributes and path.lower().endswith(".weights.h5"):
-        raise OutputError(
-            f"{path}: a .weights.h5 file goes by the structure of your Keras model, so it needs "
-            "--like TEMPLATE; or name the file .h5, and load it with by_name=True"
-        )
+        layers = [] if has_target else plan.layers
+        plan.group_attributes = layout.group_attributes(plan.entries, path, layers)
+        if layers and plan.group_attributes:
+            plan.notes.append(_BY_NAME)
 
 
 def _widen(plan: Plan, writer: Writer) -> None:

@@ -44,7 +44,7 @@ class Hdf5Writer(Writer):
                 offsets = _lay_out(layout, contents.tensors)
                 layout.attrs.update(contents.metadata)
                 for group, attributes in contents.group_attributes.items():
-                    (layout[group] if group else layout).attrs.update(attributes)
+                    (layout.require_group(group) if group else layout).attrs.update(attributes)
                 size = layout.id.get_filesize()
         except RuntimeError as error:
             # When a flush fails, as on a full disk, h5py gives the cause only in HDF5's long message.

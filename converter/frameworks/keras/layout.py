@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import accumulate
 from typing import ClassVar
 
+from converter.errors import OutputError
 from converter.layers.layer import NORMS, Layer
 from converter.mapping.gates import Direction
 from converter.mapping.layout import Layout, Parameters, role_names, spatial_axes
@@ -14,6 +17,12 @@ from converter.tensor import DType, Entry, steps
 _NATIVE_KEY = re.compile(r"(^|/)vars/\d+$")
 # In a `.h5` file, the group for the weights that belong to no layer.
 TOP_LEVEL = "top_level_model_weights"
+# In a `.h5` file from `model.save`, the group for all the layers.
+WHOLE_MODEL = "model_weights"
+# Keras quotes this as a layer that it cannot find.
+_MISNAMED = "Keras reads this file only if its name ends in .weights.h5"
+_SEPARATOR = re.compile(r"[./]")
+_MOST_MODULES = 8
 
 
 class Keras(Layout):
@@ -66,22 +75,37 @@ class Keras(Layout):
 
     def key(self, layer: Layer, parameter: str) -> str:
         # Keras forbids `/` in a layer's name, and its PyTorch backend forbids `.`.
-        return f"{re.sub(r'[./]', '_', self.module_name(layer)) or layer.kind}/{parameter.replace('.', '_')}"
+        return f"{_SEPARATOR.sub('_', self.module_name(layer)) or layer.kind}/{parameter.replace('.', '_')}"
 
-    def group_attributes(self, keys: Iterable[str]) -> dict[str, dict[str, str | list[str]]]:
+    def group_attributes(
+        self, keys: Collection[str], path: str = "", layers: Iterable[Layer] = ()
+    ) -> dict[str, dict[str, str | list[str]]]:
+        """Loading by name skips what it does not find. Where that can be foreseen, the file makes it fail."""
+        is_named_native = path.lower().endswith(".weights.h5")
+        if any(map(is_native_key, keys)):
+            return {} if is_named_native or not path else {"": {"layer_names": [_MISNAMED]}}
+        if is_named_native:
+            raise OutputError(
+                f"{path}: a .weights.h5 file goes by the structure of your Keras model, so it needs "
+                "--like TEMPLATE; or name the file .h5, and load it with by_name=True"
+            )
+        root = WHOLE_MODEL if keys and all(key.startswith(f"{WHOLE_MODEL}/") for key in keys) else ""
         weights: dict[str, list[str]] = {}
         for key in keys:
-            group, _, name = key.partition("/")
-            if is_native_key(key):
-                return {}
+            group, _, name = key.removeprefix(root and f"{root}/").partition("/")
             if group and name:
                 weights.setdefault(group, []).append(name)
-        root: dict[str, str | list[str]] = {
-            "layer_names": [group for group in weights if group != TOP_LEVEL],
-            "keras_version": "3.0.0",
-            "backend": "jax",
+        # Keras does not look inside a nested model. One that has its module's name meets an empty group.
+        for layer in layers:
+            *modules, _ = _SEPARATOR.split(self.module_name(layer), _MOST_MODULES)
+            for module in accumulate(filter(str.isprintable, modules), "{}_{}".format):
+                if module and module not in keys:
+                    weights.setdefault(module, [])
+        listed = [group for group in weights if group != TOP_LEVEL]
+        return {
+            root: {"layer_names": listed, "keras_version": "3.0.0", "backend": "jax"},
+            **{posixpath.join(root, group): {"weight_names": names} for group, names in weights.items()},
         }
-        return {"": root, **{group: {"weight_names": names} for group, names in weights.items()}}
 
 
 def is_native_key(key: str) -> bool:
