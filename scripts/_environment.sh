@@ -1,4 +1,4 @@
-# Sourced by the other scripts. `use_environment NAME EXTRAS` installs this checkout into the
+# Sourced by the other scripts. `use_environment NAME EXTRAS [PACKAGE...]` installs this checkout into the
 # virtual environment .venv-NAME, and puts that first on the PATH.
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
@@ -10,7 +10,7 @@ use_environment() {
     # Installing again is slow, and needed only when the dependencies change.
     if ! cmp -s pyproject.toml "$folder/installed.toml"; then
         echo "Installing into $folder" >&2
-        python -m pip install --quiet --editable ".$2"
+        python -m pip install --quiet --editable ".$2" "${@:3}"
         cp pyproject.toml "$folder/installed.toml"
     fi
 }

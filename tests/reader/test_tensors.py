@@ -47,7 +47,7 @@ def test_typed_fields_larger_than_a_block(dtype, size, rng):
     assert_identical(read_one(model_bytes([proto])), numpy_helper.to_array(proto))
 
 
-@pytest.mark.parametrize("dtype", ["int4", "float6_e2m3fn"])
+@pytest.mark.parametrize("dtype", sorted({"int4", "float6_e2m3fn"} & NUMERIC_TYPES.keys()))
 def test_packed_bits_larger_than_a_block(dtype, rng):
     array = random_array(rng, dtype, (8_500_001,))
     assert_identical(read_one(model_bytes({"w": array})), array)

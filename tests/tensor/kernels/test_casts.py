@@ -69,7 +69,9 @@ def test_nan_infinity_and_negative_zero_survive(target, bits):
         assert_same_numbers(cast(values, target), values.astype(NUMERIC_TYPES[target]))
 
 
-@pytest.mark.parametrize("source", [*NARROW_FLOATS, "int4", "uint4", "int2", "uint2"])
+@pytest.mark.parametrize(
+    "source", [*NARROW_FLOATS, *sorted({"int4", "uint4", "int2", "uint2"} & NUMERIC_TYPES.keys())]
+)
 def test_widening_is_exact(source):
     values = every_value(source)
     for target in ("float32", "float64"):
