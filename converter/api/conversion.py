@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converter.api.sources import stored_tensors
-from converter.mapping.plan import Plan
+from converter.mapping.plan import Plan, calibration_advice
 from converter.reader import Model
 
 if TYPE_CHECKING:
@@ -47,7 +47,8 @@ class Conversion(NamedTuple):
         if not self.plan.layout:
             return self.plan.notes
         restored = self.match.restored_lines() if self.match else []
-        return [*restored, *self.plan.notes, _PROVED if self.proved else _UNPROVED]
+        notes = self.plan.notes
+        return [*restored, *notes, *calibration_advice(notes), _PROVED if self.proved else _UNPROVED]
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `--report`."""

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from converter.api.calls import public
 from converter.api.conversion import Conversion
-from converter.api.layouts import layout_named
+from converter.api.layouts import EPSILON_KEY, layout_named
 from converter.api.reporting import Report
 from converter.api.sources import ModelSources, load_all
 from converter.errors import ConfigError, ConversionError, OutputError
@@ -50,6 +50,7 @@ def convert(
     shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
     allow_missing: Sequence[str] | None = None,
+    calibrate: Any = None,
     proof: bool = True,
     dry_run: bool = False,
     report: str | os.PathLike[str] | None = None,
@@ -74,7 +75,7 @@ def convert(
         batchnorm_epsilon: the target's epsilon; variances are adjusted to it.
         format: safetensors, npz, hdf5 or a plugin's name.
         max_shard_size: bytes, or a size such as "2GB".
-        inputs, shapes, outputs, allow_missing, proof: as for `load_into`.
+        inputs, shapes, outputs, allow_missing, calibrate, proof: as for `load_into`.
         dry_run: plan and check everything, but write no output. Only a proof reads weights.
         report: a JSON file to receive the plan, or else every problem.
         force: replace existing files. An input is never replaced.
@@ -100,14 +101,14 @@ def convert(
     writer = _choose_writer(path, settings, dry_run, to_folder)
     loaded, *others = models = load_all(model)
     read = [*(file for each in models for file in each.check_files()), *filter(None, [settings.path])]
+    read += [os.fspath(calibrate)] if isinstance(calibrate, str | os.PathLike) else []
     target = found = None
     if like is not None:
         from converter.api.filling import Options
         from converter.api.porting import Like
 
-        target = Like(
-            like, Options(inputs, shapes, outputs, allow_missing, proof, search_progress), to_folder
-        )
+        options = Options(inputs, shapes, outputs, allow_missing, proof, search_progress, calibrate=calibrate)
+        target = Like(like, options, to_folder)
         read += target.files
     elif inputs is not None or shapes or outputs or allow_missing:
         raise ConfigError("--inputs, --shape, --outputs and --allow-missing need a target; add --like")
@@ -126,6 +127,10 @@ def convert(
             check_replaceable(shards.old_files(path, False) if path else [], read, may_replace)
             found, text = target.find(models, settings, _as_loaders_see_it(path, writer), layout)
         plan = _plan_of(found) if found else make_plan(loaded, settings, layout_named(settings.layout))
+        if calibrate is not None and not found:
+            from converter.api.calibrating import calibrated_plan
+
+            plan = calibrated_plan(loaded, plan, calibrate)
         if writer:
             fit(plan, writer, path or "", layout_named(plan.layout), found is not None)
         limits = settings.max_shard_size, read, may_replace
@@ -140,7 +145,7 @@ def convert(
             if files and dry_run:
                 files.check()
             elif files and writer:
-                files.write(writer, metadata_for(models, plan), progress)
+                files.write(writer, metadata_for(models, plan) | _epsilon_of(plan), progress)
     return result._replace(seconds=time.perf_counter() - started)
 
 
@@ -171,6 +176,13 @@ def _naming(label: str) -> Iterator[None]:
         yield
     except ConversionError as error:
         raise ConversionError(*(f"{label}: {problem}" for problem in error.problems)) from error
+
+
+def _epsilon_of(plan: Plan) -> dict[str, str]:
+    """For the metadata, so that `refit` can fold the restored batch norms again."""
+    found = {layer.attributes["epsilon"] for layer in plan.layers if layer.kind == "batch_norm"}
+    is_needed = any("restored" in layer.attributes for layer in plan.layers)
+    return {EPSILON_KEY: repr(found.pop())} if is_needed and len(found) == 1 and None not in found else {}
 
 
 def _plan_of(found: Match) -> Plan:

@@ -33,6 +33,7 @@ class Options(NamedTuple):
     progress: Progress | None = None
     leaves_gaps: bool = False
     worth_searching: Callable[[Sequence[str | None]], bool] | None = None
+    calibrate: Any = None
 
     @property
     def patterns(self) -> Sequence[str]:
@@ -55,6 +56,27 @@ def port_to(
     trials = trials_for(models, Trial(options.inputs, options.shapes, options.outputs))
     for model in models:
         model.check_files(checksums=True)
+    if options.calibrate is None:
+        return _port(live, models, trials, config, options, keep)
+    from converter.api.calibrating import calibrated_port
+    from converter.refitting.samples import Samples
+
+    samples = Samples(options.calibrate, models)
+    found = _port(live, models, trials, config, options, keep=False)
+    found = calibrated_port(live, models, trials, found, samples, options.leaves_gaps)
+    if keep:
+        live.assign({key: e.tensor for key, e in found.entries.items() if key not in found.kept or e.sources})
+    return found
+
+
+def _port(
+    live: LiveModel,
+    models: Sequence[Model],
+    trials: Sequence[Trial],
+    config: Config,
+    options: Options,
+    keep: bool,
+) -> Match:
     if options.proof:
         from converter.lockstep import Settings, Source, port, port_parts
 

@@ -25,6 +25,7 @@ def load_into(
     shapes: Mapping[str, Sequence[int]] | None = None,
     outputs: Sequence[str] | None = None,
     allow_missing: Sequence[str] | None = None,
+    calibrate: Any = None,
     proof: bool = True,
     progress: Progress | None = None,
 ) -> Match:
@@ -42,6 +43,7 @@ def load_into(
         shapes: by name, the shapes of made-up inputs that have symbolic dimensions.
         outputs: the names of the ONNX outputs that the target must give. The default is all.
         allow_missing: patterns for the parameters that may keep their values, though the file lacks them.
+        calibrate: real inputs, given as `inputs` are. Restored batch norms take their statistics from them.
         proof: if false, neither model is run, and weights pair only as with a template.
         progress: called with the steps of the search done so far, and the steps in all.
 
@@ -55,5 +57,5 @@ def load_into(
             "write its variables to a file with converter.convert(model, output, like=module)"
         )
     settings = load_config(config, layout=live.layout)
-    options = Options(inputs, shapes, outputs, allow_missing, proof, progress)
+    options = Options(inputs, shapes, outputs, allow_missing, proof, progress, calibrate=calibrate)
     return port_to(live, load_all(model), settings, options, keep=True)

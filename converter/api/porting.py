@@ -101,7 +101,13 @@ class Like:
         found = match_template(
             models[0], describe_template(template), config, LAYOUTS, self._options.patterns
         )
-        return in_loading_order(found, template)
+        found = in_loading_order(found, template)
+        if self._options.calibrate is None:
+            return found
+        from converter.api.calibrating import calibrated_match
+        from converter.refitting.samples import Samples
+
+        return calibrated_match(models[0], found, Samples(self._options.calibrate, models))
 
     @contextmanager
     def _live(self) -> Iterator[LiveModel]:

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import partial
 
+from converter.api.calibrating import parts_of
 from converter.api.filling import port_to
 from converter.api.sources import trials_for
 from converter.api.tuned import Solved, Tuned, from_plans, with_parting
 from converter.errors import ConfigError, WeightportError
 from converter.frameworks import LAYOUTS
-from converter.lockstep.parts import Candidates
 from converter.mapping.match import Match
 from converter.pretrained.saving import stored_keys
 from converter.proof.given import Trial
 from converter.proof.live import LiveModel
-from converter.proof.reference import Reference
 from converter.reader import Model
 from converter.refitting.keys import Expected, Given, given_for, named_tensors
 from converter.refitting.parting import Parted
@@ -45,15 +44,12 @@ def from_model(model: Model, tuned: Tuned) -> Iterator[Solved]:
         def find(source: Model) -> Match:
             return port_to(live, [source], config, options)
 
-        def parts(reference: Reference) -> Iterable[LiveModel]:
-            return Candidates(live, reference, trial) if options.leaves_gaps else [live.facing(model)]
-
         def attempt(parted: Parted) -> Solved:
             match = find(parted.model)
             given = _given(live, tuned)
             values = {key: given.tensors.get(key) or entry.tensor for key, entry in match.entries.items()}
             traced = Traced(live, parted, match, trial, values)
-            solution = traced.solve(parts)
+            solution = traced.solve(partial(parts_of, live, options.leaves_gaps))
 
             def prove(new: Model) -> None:
                 with live.borrowing(values if tuned.checkpoint else {}):

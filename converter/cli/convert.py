@@ -36,6 +36,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_conversion_flags(parser)
     parser.add_argument(
+        "--calibrate",
+        metavar="FILE.npz",
+        help="real inputs, from which restored batch norms take their statistics",
+    )
+    parser.add_argument(
         "--report", metavar="FILE.json", help="also write the plan, or every problem, as JSON"
     )
 
@@ -52,6 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
         result = convert(
             arguments.model,
             arguments.output,
+            calibrate=arguments.calibrate,
             report=arguments.report,
             progress=writing,
             search_progress=searching,

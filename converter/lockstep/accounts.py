@@ -15,6 +15,7 @@ from converter.lockstep.probe import Probe
 from converter.lockstep.tape import Kind, Tape, upstream
 from converter.mapping.match import Match
 from converter.mapping.patterns import is_allowed
+from converter.mapping.plan import Uncalibrated
 from converter.mapping.target import Slot
 from converter.proof.live import LiveModel
 from converter.proof.reference import Reference
@@ -250,7 +251,7 @@ class Accounts:
             and any(p.slot.key in restored for p in survey.directly_under(path))
         ]
         if norms:
-            yield (
+            yield Uncalibrated(
                 f"Restored {counted(len(norms), 'folded batch norm')}: exact for inference, but the "
                 "trained statistics are gone, so keep batch norms in inference mode when you fine-tune"
             )

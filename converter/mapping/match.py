@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converter.mapping.config import Config, load_config
 from converter.mapping.config.writing import as_yaml
-from converter.mapping.plan import Plan
+from converter.mapping.plan import Plan, calibration_advice
 from converter.tensor import Entry, ops, steps
 from converter.text import collapsed, counted, printable
 
@@ -87,6 +87,7 @@ class Match(NamedTuple):
             *_sections("Kept", self.kept),
             *_sections("Left out", left_out),
             *self.notes,
+            *calibration_advice(self.notes),
         ]
         return "\n".join(map(printable, lines))
 

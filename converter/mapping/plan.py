@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from converter.tensor import Entry, Tensor
 
 if TYPE_CHECKING:
     from converter.layers import Layer
+
+
+class Uncalibrated(str):
+    """A note about restored batch norms, which calibration takes back."""
+
+
+def calibration_advice(notes: Iterable[str]) -> list[str]:
+    advice = "Not calibrated: to train these batch norms, port with --calibrate and a file of real inputs"
+    return [advice] if any(isinstance(note, Uncalibrated) for note in notes) else []
 
 
 class Plan:

@@ -83,7 +83,7 @@ def _by_name(
 def folds_for(norm: Norm, entries: Mapping[str, Entry], tuned: Mapping[str, Tensor]) -> Iterator[Fold]:
     """What makes up for the tuned values of the keys that have no source. The others are met as they are."""
     keys = norm.keys
-    new = {role: _vector(tuned[key]) for role, key in keys.items()}
+    new = {role: vector(tuned[key]) for role, key in keys.items()}
     homeless = [key for key in keys.values() if not entries[key].sources]
     if norm.epsilon is None:
         raise Unfit(
@@ -99,7 +99,7 @@ def folds_for(norm: Norm, entries: Mapping[str, Entry], tuned: Mapping[str, Tens
     has_own = {role for role, key in keys.items() if entries[key].sources}
     if "weight" in has_own and "variance" not in has_own:
         ratio = np.sqrt(
-            (_vector(entries[keys["variance"]].tensor) + norm.epsilon) / (new["variance"] + norm.epsilon)
+            (vector(entries[keys["variance"]].tensor) + norm.epsilon) / (new["variance"] + norm.epsilon)
         )
         yield _fold(keys["weight"], entries, ratio, 0)
     elif "weight" not in has_own and norm.host:
@@ -122,7 +122,7 @@ def _fold(key: str, entries: Mapping[str, Entry], scale: Array | float, shift: A
     return Fold(key, steps.reshape(entries[key], [-1]), scale, shift)
 
 
-def _vector(tensor: Tensor) -> Array:
+def vector(tensor: Tensor) -> Array:
     return ops.values(tensor).astype(np.float64).ravel()
 
 
@@ -144,7 +144,7 @@ def _identity(entry: Entry) -> Hashable:
 
 def _implied_epsilon(variance: Entry) -> float | None:
     """A restored variance is 1 less the epsilon. Fewer bits than float32's do not tell."""
-    values = _vector(variance.tensor)
+    values = vector(variance.tensor)
     epsilon = float(f"{1 - values[0]:.2g}")
     is_plain = variance.tensor.dtype.bits >= 32 and (np.abs(values - (1 - epsilon)) < 1e-7).all()
     return epsilon if is_plain and 0 < epsilon < 1 else None

@@ -10,21 +10,19 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import closing, suppress
 from functools import cache, partial
 from itertools import chain, islice
-from typing import NamedTuple
 
 import numpy as np
 
-from converter.errors import MatchError, WeightportError
+from converter.errors import WeightportError
 from converter.graph import FloatGraph, Value, build_graph
 from converter.lockstep.porting import changed_tensors
 from converter.lockstep.replay import Replay
 from converter.lockstep.runs import Run, Runner
 from converter.lockstep.sites import Family, Site, core, sites_of
-from converter.lockstep.tape import Kind, Role, Var, parameters_of, upstream
+from converter.lockstep.tape import Kind, Role, Var, parameters_of
 from converter.mapping.match import Match
-from converter.proof.inputs import Feed, Trial, branch_feeds, fresh_feed, rescaled_feeds
+from converter.proof.inputs import Feed, Trial, branch_feeds
 from converter.proof.live import LiveModel
-from converter.proof.proving import prove
 from converter.proof.reference import Reference
 from converter.reader import Model, Node
 from converter.refitting.copies import Copies, Known
@@ -33,33 +31,12 @@ from converter.refitting.parting import Parted
 from converter.refitting.refolding import Refolding
 from converter.refitting.replaying import replayed
 from converter.refitting.solving import Solution, is_met
+from converter.refitting.tracing import Trace, agreeing_trace, disagreement
 from converter.refitting.undoing import as_tensor
 from converter.tensor import Array, Entry, Tensor, ops
 
 _MOST_BRANCHES = 12
 _TWINS = 1e-3
-
-
-class Trace(NamedTuple):
-    """A run on which the ported model agrees with the file. `live` is the part of the model that ran."""
-
-    live: LiveModel
-    run: Run
-    pairing: Mapping[str, str]
-
-    def feeding(self) -> list[Var]:
-        return upstream(self.run.tape.outputs[place] for place in self.pairing.values())
-
-
-def agreeing_trace(parts: Iterable[LiveModel], reference: Reference, trial: Trial) -> Trace:
-    """The model must hold the ported values."""
-    for part in parts:
-        with closing(Runner(part, reference, trial).first_runs()) as runs, suppress(WeightportError):
-            for run in runs:
-                for pairing in run.pairings:
-                    if (result := prove(reference, part, run.feed, pairing)) or result.unstable:
-                        return Trace(part, run, pairing)
-    raise MatchError(f"{reference.model.label}: the ported model agrees with it on none of the trial inputs")
 
 
 class Traced:
@@ -86,12 +63,12 @@ class Traced:
         self.followed: list[str] = []
         self.unread: list[str] = []
 
-    def solve(self, parts: Callable[[Reference], Iterable[LiveModel]]) -> Solution:
+    def solve(self, parts: Callable[[Reference, Trial], Iterable[LiveModel]]) -> Solution:
         """`parts` gives the members of the model that may be what the file computes."""
         entries, refolding = self._match.entries, self._refolding
         with closing(Reference(self._parted.model, self._graph)) as reference, np.errstate(all="ignore"):
             with self._live.borrowing(changed_tensors(self._match)):
-                first = agreeing_trace(parts(reference), reference, self._trial)
+                first = agreeing_trace(parts(reference, self._trial), reference, self._trial)
                 traces = [first, *self._other_branches(first, reference)]
             for trace in traces:
                 self._proofs.append((trace.live, trace.run.feed, trace.pairing))
@@ -115,12 +92,7 @@ class Traced:
         with closing(Reference(new, graph)) as reference, np.errstate(all="ignore"):
             reference.replaced = self._unrounded(graph, solution)
             for live, first, pairing in self._proofs:
-                feed = fresh_feed(reference, self._trial, first, 1)
-                for each in chain([feed], rescaled_feeds(reference, self._trial, feed)):
-                    if not (result := prove(reference, live, each, pairing)).unstable:
-                        break
-                if not result:
-                    _, *lines = str(result).splitlines()
+                if lines := disagreement(reference, self._trial, live, first, pairing):
                     raise Unfit("\n".join([f"the new file does not compute what {live.label} does:", *lines]))
 
     def _ported_array(self, key: str) -> Array:

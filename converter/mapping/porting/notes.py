@@ -12,6 +12,7 @@ from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.layers.originals import is_worked_out
 from converter.layers.padding import SAME, Geometry
 from converter.mapping.layout import Layout
+from converter.mapping.plan import Uncalibrated
 from converter.mapping.porting.unflattening import reshape_to_map
 from converter.reader.convs import CONV_WEIGHT_INPUT
 from converter.text import counted, elide, listed
@@ -33,8 +34,10 @@ def notes_for(
         notes.insert(0, f"Your {layout.title} model must differ from the defaults in:")
     if restored := sum("restored" in layer.attributes for layer in layers):
         notes.append(
-            f"Restored {counted(restored, 'folded batch norm')}: exact for inference, but their trained "
-            "statistics are gone, so keep them in inference mode when you fine-tune"
+            Uncalibrated(
+                f"Restored {counted(restored, 'folded batch norm')}: exact for inference, but their trained "
+                "statistics are gone, so keep them in inference mode when you fine-tune"
+            )
         )
     if any("restored" in layer.attributes and layer.attributes["epsilon"] is None for layer in layers):
         notes.append(
