@@ -48,7 +48,7 @@ def from_model(model: Model, tuned: Tuned) -> Iterator[Solved]:
             match = find(parted.model)
             given = _given(live, tuned)
             values = {key: given.tensors.get(key) or entry.tensor for key, entry in match.entries.items()}
-            traced = Traced(live, parted, match, trial, values)
+            traced = Traced(live, parted, match, trial, values, tuned.allowed)
             solution = traced.solve(partial(parts_of, live, options.leaves_gaps))
 
             def prove(new: Model) -> None:

@@ -25,17 +25,21 @@ _SAME, _SAME_IN_HALF = 2e-5, 2.0**-7
 
 
 class Known(NamedTuple):
-    """A value before and after tuning. `readers` gives the file's nodes that do what its readers do."""
+    """A value before and after tuning. `readers` gives the file's nodes that do what its readers do.
+
+    `keys` are the parameters that it is made from.
+    """
 
     shape: Shape
     old: Callable[[], Array]
     new: Callable[[], Array]
     readers: Callable[[], Collection[Node]] = frozenset
     is_half: bool = False
+    keys: Sequence[str] = ()
 
 
 class Copies:
-    """`placed` are the stored tensors that the port reads."""
+    """`placed` are the stored tensors that the port reads. `reached` has the keys that copies follow."""
 
     def __init__(self, solution: Solution, graph: FloatGraph, placed: Collection[str]) -> None:
         self._solution, self._graph, self._placed = solution, graph, set(placed)
@@ -44,6 +48,7 @@ class Copies:
             for value in op.operands():
                 if value.constant and value.weight.sources and value.weight.tensor.dtype.is_float:
                     self._readers.setdefault(value, set()).add(op.node)
+        self.reached: set[str] = set()
         self._outline = cache(lambda known: _outline(known.old()))
         # Copies that were quantised apart, each with the entry that it should equal.
         self.ties: dict[Value, Entry] = {}
@@ -119,6 +124,7 @@ class Copies:
                     f"{name!r} equals several tensors that now differ, and nothing shows which it stands for"
                 )
         known, form, factor = found[0]
+        self.reached.update(key for each, _, _ in found for key in each.keys)
         wanted = known.new() if factor == 1 else known.new() * np.float32(factor)
         return Goal(entry.sources[0], form, as_tensor(wanted))
 

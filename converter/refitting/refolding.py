@@ -31,7 +31,7 @@ class Refolding:
     """`values` has the parameters that take other values than the tuned ones.
 
     `derived` ones follow from others in the file, as a weight norm's gain does. `seen` are those that fed an
-    output, and `folded` the changed ones among them that the file has no tensor for.
+    output, and `folded` the changed ones among them that are `fixed`: the file has no tensor for them.
     """
 
     def __init__(
@@ -41,8 +41,10 @@ class Refolding:
         ported: Callable[[str], Array],
         tuned: Callable[[str], Array],
         changed: Collection[str],
+        fixed: Collection[str],
     ) -> None:
         self._entries, self._ported, self._tuned, self._changed = entries, ported, tuned, changed
+        self._fixed = fixed
         self._slots = {key: slot._replace(optional=False) for key, slot in slots.items()}
         self.values: dict[str, Array] = {}
         self.derived: set[str] = set()
@@ -52,7 +54,7 @@ class Refolding:
     def current(self, key: str) -> Array:
         if key in self.values:
             return self.values[key]
-        return self._tuned(key) if self._entries[key].sources else self._ported(key)
+        return self._ported(key) if key in self._fixed else self._tuned(key)
 
     def refold(self, tape: Tape, places: Iterable[str]) -> None:
         """For the outputs in these places. Raises Unfit."""
@@ -84,10 +86,10 @@ class Refolding:
         return self._wanted[var] if var in self._wanted else self._value(var, self._tuned)
 
     def _moved(self, var: Var) -> list[str]:
-        return [key for key in _keys(var) if key in self._changed and not self._entries[key].sources]
+        return [key for key in _keys(var) if key in self._changed and key in self._fixed]
 
     def _is_free(self, var: Var | None) -> bool:
-        return var is not None and any(self._entries[key].sources for key in _keys(var))
+        return var is not None and any(key not in self._fixed for key in _keys(var))
 
     def _fold(self, chain: Chain) -> None:
         links = list(chain.links())
@@ -178,7 +180,7 @@ class Refolding:
         derived = {key for key in keys if self._is_derived(key, keys)}
         self.derived |= derived
         free = sorted(
-            (key for key in keys if self._entries[key].sources),
+            (key for key in keys if key not in self._fixed),
             key=lambda key: (-self._tape.parameters[key].size, uses[key]),
         )
         if not derived and not self._was_held_whole(var, free):

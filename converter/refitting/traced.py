@@ -21,6 +21,7 @@ from converter.lockstep.runs import Run, Runner
 from converter.lockstep.sites import Family, Site, core, sites_of
 from converter.lockstep.tape import Kind, Role, Var, parameters_of
 from converter.mapping.match import Match
+from converter.mapping.patterns import is_allowed
 from converter.proof.inputs import Feed, Trial, branch_feeds
 from converter.proof.live import LiveModel
 from converter.proof.reference import Reference
@@ -29,7 +30,7 @@ from converter.refitting.copies import Copies, Known
 from converter.refitting.goals import Goal, Unfit
 from converter.refitting.parting import Parted
 from converter.refitting.refolding import Refolding
-from converter.refitting.replaying import replayed
+from converter.refitting.replaying import is_made, replayed
 from converter.refitting.solving import Solution, is_met
 from converter.refitting.tracing import Trace, agreeing_trace, disagreement
 from converter.refitting.undoing import as_tensor
@@ -40,13 +41,22 @@ _TWINS = 1e-3
 
 
 class Traced:
-    """`tuned` has a tensor for each key. After `solve`, `folded` names the keys that went into others,
+    """`tuned` has a tensor for each key, and `allowed` are patterns for those that may feed no output.
+
+    After `solve`, `folded` names the keys that went into others,
     `followed` the stored copies that went along, and `unread` the changed keys that feed no output.
     """
 
     def __init__(
-        self, live: LiveModel, parted: Parted, match: Match, trial: Trial, tuned: Mapping[str, Tensor]
+        self,
+        live: LiveModel,
+        parted: Parted,
+        match: Match,
+        trial: Trial,
+        tuned: Mapping[str, Tensor],
+        allowed: Sequence[str],
     ) -> None:
+        self._allowed = allowed
         self._live, self._parted, self._match, self._trial, self._tuned = live, parted, match, trial, tuned
         self._graph = build_graph(parted.model)
         self._goals = {
@@ -54,8 +64,12 @@ class Traced:
         }
         self._changed = {key for key, goal in self._goals.items() if not is_met(goal)}
         slots = {key: each.slot for key, each in live.survey.parameters.items()}
+        self._computed = {
+            key for key, e in match.entries.items() if key not in match.kept and _has_given_part(e)
+        }
+        self._fixed = {key for key, entry in match.entries.items() if not entry.sources} - self._computed
         self._refolding = Refolding(
-            match.entries, slots, self._ported_array, self._tuned_array, self._changed
+            match.entries, slots, self._ported_array, self._tuned_array, self._changed, self._fixed
         )
         self._proofs: list[tuple[LiveModel, Feed, Mapping[str, str]]] = []
         self._ties: Mapping[Value, Entry] = {}
@@ -73,7 +87,6 @@ class Traced:
             for trace in traces:
                 self._proofs.append((trace.live, trace.run.feed, trace.pairing))
                 refolding.refold(trace.run.tape, trace.pairing.values())
-            self._account()
             solution = Solution(self._parted.model)
             solution.meet(self._final_goals(traces))
             placed = {name for entry in entries.values() for name in entry.sources}
@@ -84,6 +97,7 @@ class Traced:
             self._ties = copies.ties
             if self._changed:
                 self.followed += copies.follow(chain(*map(self._known, traces)), in_part)
+            self._account(copies.reached)
         return solution
 
     def prove(self, new: Model, solution: Solution) -> None:
@@ -118,37 +132,45 @@ class Traced:
                     waiting -= reached
                     yield trace
 
-    def _account(self) -> None:
-        match, refolding = self._match, self._refolding
-        homeless = [key for key, entry in match.entries.items() if key in self._changed and not entry.sources]
-        self.folded = [key for key in homeless if key in refolding.folded]
-        self.unread = [key for key in homeless if key in match.unread]
-        if lost := [key for key in homeless if key not in refolding.folded and key not in match.unread]:
-            raise Unfit(*(f"{key!r} has changed, and the graph has no place for it" for key in lost))
+    def _account(self, reached: Collection[str]) -> None:
+        """Refuses a changed key that went nowhere. Those that are `reached` went into the file's constants."""
+        match, refolding, lost = self._match, self._refolding, []
+        for key in (key for key in match.entries if key in self._changed):
+            is_excused = key in match.kept and key not in refolding.seen and is_allowed(key, self._allowed)
+            if key in self._fixed and key in refolding.folded:
+                self.folded.append(key)
+            elif key in self._fixed and (key in match.unread or is_excused):
+                self.unread.append(key)
+            elif key in self._fixed or (key in self._computed and key not in reached):
+                lost.append(f"{key!r} has changed, and the graph has no place for it")
+        if lost:
+            raise Unfit(*lost)
 
     def _final_goals(self, traces: Sequence[Trace]) -> Iterator[Goal]:
         sites = [site for trace in traces for node in trace.run.tape.nodes for site in sites_of(node)]
         tables = {core(site.weight).key for site in sites if site.family is Family.LOOKUP}
         for key, goal in self._goals.items():
+            if not goal.entry.sources or key in self._refolding.derived:
+                continue
             if key in self._refolding.values:
                 goal = goal._replace(wanted=as_tensor(self._refolding.values[key], key))
-            if key in tables and key in self._changed and goal.entry.sources:
-                goal = self._without_spare_rows(goal)
-            if goal.entry.sources and key not in self._refolding.derived:
-                yield goal
+            # The port fills the first rows of a table that the model's offset never lets it read.
+            has_spare_rows = key in tables and is_made(goal.entry) and key not in self._match.kept
+            if has_spare_rows or key in self._computed:
+                ported = self._unstored(goal.entry)
+                goal = goal._replace(
+                    wanted=as_tensor(np.where(np.isnan(ported), ops.values(goal.wanted), ported))
+                )
+            yield goal
 
-    def _without_spare_rows(self, goal: Goal) -> Goal:
-        """The port fills the first rows of a table that the model's offset never lets it read."""
-        entry, tensors = goal.entry, self._parted.model.tensors
-        if (
-            not entry.history
-            or entry.history[0].op != "fill"
-            or not all(tensors[n].dtype.is_float for n in entry.sources)
-        ):
-            return goal
-        marked = replayed(entry, lambda name: ops.full(tensors[name].shape, tensors[name].dtype, np.nan))
-        ported = ops.values(marked.tensor)
-        return goal._replace(wanted=as_tensor(np.where(np.isnan(ported), ops.values(goal.wanted), ported)))
+    def _unstored(self, entry: Entry) -> Array:
+        """The entry's values, with NaN for those that come from stored tensors."""
+
+        def marked(name: str) -> Tensor:
+            tensor = self._parted.model.tensors[name]
+            return ops.full(tensor.shape, tensor.dtype, np.nan) if tensor.dtype.is_float else tensor
+
+        return ops.values(replayed(entry, marked).tensor)
 
     def _known(self, trace: Trace) -> Iterator[Known]:
         tape, slots = trace.run.tape, self._live.survey.parameters
@@ -160,7 +182,8 @@ class Traced:
         for var in trace.feeding():
             is_view = var.node and var.node.kind is Kind.RESHAPE and var not in sites
             if var.role is Role.WEIGHT and var.is_float and not is_view:
-                is_half = any(slots[each.key or ""].slot.dtype.bits < 32 for each in parameters_of(var))
+                keys = tuple(each.key or "" for each in parameters_of(var))
+                is_half = any(slots[key].slot.dtype.bits < 32 for key in keys)
                 readers = cache(partial(_counterparts, trace.run, old, sites.get(var, [])))
                 yield Known(
                     var.shape,
@@ -168,6 +191,7 @@ class Traced:
                     partial(new.evaluate, var, {}),
                     readers,
                     is_half,
+                    keys,
                 )
 
     def _unrounded(self, graph: FloatGraph, solution: Solution) -> dict[Value, Array]:
@@ -200,3 +224,9 @@ def _counterparts(run: Run, replay: Replay, sites: Sequence[Site]) -> Collection
         nodes = nodes or [twin.node for twin in twins(site.node.output) if twin.node]
         found.update(node.origin.node for node in nodes if node.origin)
     return found
+
+
+def _has_given_part(entry: Entry) -> bool:
+    """Whether the port has some of its elements only as numbers, which onnxruntime worked out."""
+    parts = (part for step in entry.history if step.op == "concat" for part in step.operands())
+    return (is_made(entry) and entry.history[0].op == "values") or any(map(_has_given_part, parts))
