@@ -35,7 +35,7 @@ class Known(NamedTuple):
     new: Callable[[], Array]
     readers: Callable[[], Collection[Node]] = frozenset
     is_half: bool = False
-    keys: Sequence[str] = ()
+    keys: tuple[str, ...] = ()
 
 
 class Copies:

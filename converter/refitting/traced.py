@@ -96,7 +96,7 @@ class Traced:
             in_part = {name for entry in cut for name in entry.sources}
             self._ties = copies.ties
             if self._changed:
-                self.followed += copies.follow(chain(*map(self._known, traces)), in_part)
+                self.followed += copies.follow(chain(*map(self._known, traces), self._given_parts()), in_part)
             self._account(copies.reached)
         return solution
 
@@ -133,7 +133,7 @@ class Traced:
                     yield trace
 
     def _account(self, reached: Collection[str]) -> None:
-        """Refuses a changed key that went nowhere. Those that are `reached` went into the file's constants."""
+        """Refuses a changed key that went nowhere. Those that are `reached` went into constants."""
         match, refolding, lost = self._match, self._refolding, []
         for key in (key for key in match.entries if key in self._changed):
             is_excused = key in match.kept and key not in refolding.seen and is_allowed(key, self._allowed)
@@ -171,6 +171,13 @@ class Traced:
             return ops.full(tensor.shape, tensor.dtype, np.nan) if tensor.dtype.is_float else tensor
 
         return ops.values(replayed(entry, marked).tensor)
+
+    def _given_parts(self) -> Iterator[Known]:
+        """The file may hold them as they are, though the port saw them only after other operations."""
+        for key in sorted(self._computed):
+            is_given = ~np.isnan(self._unstored(self._match.entries[key]))
+            old, new = (read(key)[is_given] for read in (self._ported_array, self._refolding.current))
+            yield Known(old.shape, old.view, new.view, keys=(key,))
 
     def _known(self, trace: Trace) -> Iterator[Known]:
         tape, slots = trace.run.tape, self._live.survey.parameters

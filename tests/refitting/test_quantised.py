@@ -1,0 +1,112 @@
+"""Weights that onnxruntime's own quantisers made."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from onnxruntime import quantization
+from torch import nn
+
+from converter import ConversionError, MatchError
+from tests.layers.graphs import Graph, assert_close, export, randomised, run
+from tests.refitting.helpers import ported, refitted, state_of, stored, tuned
+
+X = torch.randn(1, 3, 64, generator=torch.Generator().manual_seed(0))
+INT8, UINT8 = quantization.QuantType.QInt8, quantization.QuantType.QUInt8
+
+
+def build():
+    return nn.Sequential(nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 16))
+
+
+def dynamic(**options):
+    return lambda source, path: quantization.quantize_dynamic(source, path, **options)
+
+
+def blocks(**options):
+    def quantise(source, path):
+        module = pytest.importorskip("onnxruntime.quantization.matmul_nbits_quantizer")
+        quantiser = module.MatMulNBitsQuantizer(source, block_size=16, **options)
+        quantiser.process()
+        onnx.save(quantiser.model.model, path)
+
+    return quantise
+
+
+def bitsandbytes(source, path):
+    module = pytest.importorskip("onnxruntime.quantization.matmul_bnb4_quantizer")
+    quantiser = module.MatMulBnb4Quantizer(source, 1, 16)
+    quantiser.process()
+    onnx.save(quantiser.model.model, path)
+
+
+QUANTISERS = {
+    "int8": dynamic(weight_type=INT8),
+    "uint8": dynamic(weight_type=UINT8),
+    "int8 by channel": dynamic(weight_type=INT8, per_channel=True),
+    "uint8 by channel": dynamic(weight_type=UINT8, per_channel=True),
+    "7 bits": dynamic(weight_type=INT8, reduce_range=True),
+    "4 bits": blocks(is_symmetric=True),
+    "4 bits with zero points": blocks(is_symmetric=False),
+    "4 bits as QDQ": blocks(is_symmetric=True, quant_format=quantization.QuantFormat.QDQ),
+    "nf4": bitsandbytes,
+}
+
+
+@pytest.mark.parametrize("scheme", QUANTISERS)
+@pytest.mark.parametrize("route", ["live", "layout"])
+def test_it_is_as_good_as_the_quantisers_own_result(scheme, route, tmp_path):
+    def quantised(model, name):
+        QUANTISERS[scheme](onnx.load_from_string(export(model, X)), tmp_path / name)
+        return tmp_path / name
+
+    source = quantised(model := randomised(build()), "model.onnx")
+    own = ported(source, layout="pytorch")
+    assert refitted(source, own, tmp_path, layout="pytorch")[1].read_bytes() == source.read_bytes()
+    tuned(model)[0].weight.data *= 3
+    weights, options = (model, {}) if route == "live" else (state_of(model), {"layout": "pytorch"})
+    result, path = refitted(source, weights, tmp_path, **options)
+    assert "Quantised 2 weights again" in str(result)
+    theirs = quantised(model, "theirs.onnx")
+    forms = [{name: (a.dtype, a.shape) for name, a in stored(each).items()} for each in (source, path)]
+    assert forms[0] == forms[1]
+    wanted = state_of(model)
+    for key in ("0.weight", "2.weight"):
+        ours, best = (ported(each, layout="pytorch")[key] - wanted[key] for each in (path, theirs))
+        assert ours.std() <= 1.1 * best.std()
+        assert (
+            np.abs(ours).max() / np.abs(wanted[key]).max() <= max(result.quantisation_errors.values()) * 1.001
+        )
+    ours, best = (run(each, X.numpy()) - model(X).detach().numpy() for each in (path, theirs))
+    assert ours.std() <= 2 * best.std()
+    if scheme == "7 bits":
+        assert max(np.abs(a).max() for a in stored(path).values() if a.dtype == np.int8) == 64
+
+
+def test_floats_that_the_graph_quantises(rng, tmp_path):
+    graph = Graph(2, 8)
+    factors = graph.constant(np.float32(0.02)), graph.constant(np.int8(0))
+    codes = graph.node("QuantizeLinear", graph.weight("w", 8, 4), *factors)
+    graph.node("MatMul", "x", graph.node("DequantizeLinear", codes, *factors))
+    weight = 10 * rng.standard_normal((8, 4), np.float32)
+    with pytest.raises(MatchError):
+        refitted(graph.bytes(), {"w": weight}, tmp_path)
+    path = refitted(graph.bytes(), {"w": weight}, tmp_path, dequantize=True)[1]
+    assert_close(run(path, graph.x), graph.x @ weight, 0.02)
+
+
+@pytest.mark.parametrize("form", list(quantization.QuantFormat))
+def test_calibrated_activations_are_refused(form, tmp_path):
+    class Reader(quantization.CalibrationDataReader):
+        batches = iter([{"x": X.numpy()}])
+
+        def get_next(self):
+            return next(self.batches, None)
+
+    source, model = tmp_path / "model.onnx", randomised(build())
+    floats = onnx.load_from_string(export(model, X, input_names=["x"]))
+    quantization.quantize_static(floats, source, Reader(), quant_format=form)
+    assert refitted(source, ported(source), tmp_path)[1].read_bytes() == source.read_bytes()
+    for weights, options in ((tuned(model), {}), (state_of(model), {"layout": "pytorch"})):
+        with pytest.raises(ConversionError, match=r"x_scale.*stale"):
+            refitted(source, weights, tmp_path, **options)
