@@ -144,8 +144,7 @@ def from_plans(
             for key, entry in entries.items()
         }
         given = given_for(label, tensors, expected, tuned.allowed, layout.counters if layout else ())
-        # Where the file's readers looked like one layer, the user's model may well have only one.
-        tied = {name for key, e in entries.items() if key not in old.entries for name in e.sources}
+        extra = {name for key, e in entries.items() if key not in old.entries for name in e.sources}
         entries = {key: entry for key, entry in entries.items() if key in old.entries or key in given.tensors}
         ignored = [
             key for key in given.tensors if tuned.allowed and _is_excused(key, entries[key], tuned.allowed)
@@ -157,10 +156,17 @@ def from_plans(
         if config.tensors or (layout and not parts.copies):
             stated.check_accounted(solution, entries, bool(config.tensors))
         placed = {name for entry in entries.values() for name in entry.sources}
-        followed = stated.follow(solution, parts, placed, tied)
+        followed = stated.follow(solution, parts, placed, extra, plan.layers)
         return Solved(parts, solution, folded, followed, given.missing, [*given.surplus, *ignored])
 
-    return with_parting(model, attempt) if layout and not config.tensors else attempt(Parted(model, {}))
+    if layout and not config.tensors:
+        return with_parting(model, attempt)
+    try:
+        return attempt(Parted(model, {}))
+    except Unfit as refusal:
+        if refusal.sources.isdisjoint(shared_tensors(model)):
+            raise
+        raise Unfit(*refusal.problems, "to part tensors that the exporter merged, use --like") from None
 
 
 def _is_excused(key: str, entry: Entry, allowed: Sequence[str]) -> bool:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from converter.errors import ConversionError
-from converter.tensor import Array, Entry, Tensor
+from converter.refitting.comparing import are_same
+from converter.tensor import Array, Entry, Tensor, ops
 
 
 class Goal(NamedTuple):
@@ -32,3 +34,10 @@ class Unfit(ConversionError):
     def __init__(self, *problems: str, sources: Iterable[str] = ()) -> None:
         super().__init__(*problems)
         self.sources = set(sources)
+
+
+def is_met(goal: Goal) -> bool:
+    """Whether the old file gives just these values, as far as their type can tell."""
+    with suppress(ConversionError, ValueError):
+        return are_same(ops.cast(goal.entry.tensor, goal.wanted.dtype), goal.wanted)
+    return False

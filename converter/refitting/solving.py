@@ -4,15 +4,14 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from typing import TYPE_CHECKING, TypeAlias
 
-from converter.errors import ConversionError
 from converter.reader import Model
 from converter.refitting.comparing import are_same, is_uniform
-from converter.refitting.goals import Fold, Goal, Unfit
+from converter.refitting.goals import Fold, Goal, Unfit, is_met
 from converter.refitting.parting import Parted
 from converter.refitting.spool import Spool
+from converter.refitting.streaming import streamed
 from converter.tensor import Entry, Tensor, ops
 from converter.text import listed
 
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
     from converter.refitting.undoing import Quantised
 
 Group: TypeAlias = list[Goal | Fold]
-_ONE_TO_ONE = ("transpose", "reshape", "flip", "cast")
 
 
 class Solution:
@@ -52,17 +50,27 @@ class Solution:
             raise Unfit(*problems, sources=(name for refusal in refusals for name in refusal.sources))
 
     def follow_families(
-        self, parted: Parted, placed: Collection[str], tied: Collection[str] = ()
+        self,
+        parted: Parted,
+        placed: Collection[str],
+        tied: Collection[str] = (),
+        doubtful: Collection[str] = (),
     ) -> list[str]:
         """The readers of one tensor that no key speaks for go with the others. Gives their names.
 
-        That is not so for a tensor of one value, which may have been merged with a mere constant.
+        That is not so for a tensor of one value, which may have been merged with a mere constant: there,
+        only the `tied` readers follow, and the `doubtful` ones are refused.
         """
         followed = []
         for original, family in parted.families().items():
             is_tie = not is_uniform(self.model.tensors[original])
             loose = [name for name in family if name not in placed and (is_tie or name in tied)]
             values = [self.tensors[name] for name in family if name in placed]
+            if not is_tie and self.new.keys() & set(family) and (set(family) - set(placed)) & set(doubtful):
+                raise Unfit(
+                    f"{original!r} has changed, and the graph also reads it outside any layer, perhaps as a "
+                    "mere constant; only a run can tell, so use --like"
+                )
             if loose and values and all(are_same(values[0], other) for other in values):
                 followed += loose
                 self.new |= dict.fromkeys(loose if self.new.keys() & set(family) else (), values[0])
@@ -81,53 +89,21 @@ class Solution:
         return Fitter(self.tensors, self.quantised).forward(entry).tensor
 
     def _stream(self, group: Group) -> bool:
-        """Meets the goals that need no arithmetic, without holding a tensor. False if there are others."""
+        """False if the goals need a tensor in memory."""
         goals = [goal for goal in group if isinstance(goal, Goal)]
-        if len(goals) < len(group) or any(name in self.new for goal in goals for name in goal.entry.sources):
+        if any(name in self.new for goal in group for name in goal.entry.sources):
             return False
-        if all(map(is_met, goals)):
+        if len(goals) == len(group) and all(map(is_met, goals)):
             return True
-        if goals[1:] or not goals[0].entry.sources:
+        if (found := streamed(group, self.model.tensors)) is None:
             return False
-        ((key, entry, wanted),) = goals
-        if (found := self._moved_back(entry, wanted)) is None:
-            return False
-        self.new |= {name: _stored_as(self.model.tensors[name], tensor, key) for name, tensor in found}
+        key = group[0].key
+        for name, tensor in found.items():
+            old = self.model.tensors[name]
+            tensor = _stored_as(old, tensor, key)
+            if len(found) == len(group) == 1 or not are_same(old, tensor):
+                self.new[name] = tensor
         return True
-
-    def _moved_back(self, entry: Entry, wanted: Tensor) -> list[tuple[str, Tensor]] | None:
-        """Each stored tensor of an entry that has each of their elements exactly once."""
-        if not entry.history:
-            return [(entry.sources[0], wanted)] if entry.sources else None
-        from converter.refitting.replaying import replayed
-
-        found = []
-        for count, step in reversed(list(enumerate(entry.history))):
-            if step.op not in (*_ONE_TO_ONE, "concat"):
-                return None
-            if step.op == "transpose":
-                wanted = ops.transpose(wanted, sorted(range(wanted.ndim), key=step.argument.__getitem__))
-            elif step.op == "flip":
-                wanted = ops.flip(wanted, step.argument)
-            elif step.op == "reshape":
-                wanted = ops.reshape(wanted, replayed(entry, self.tensors.__getitem__, count).tensor.shape)
-            elif step.op == "concat":
-                axis, parts = step.argument["axis"], step.argument["with"]
-                lengths = [part.tensor.shape[axis] for part in parts]
-                wanted, *shares = ops.split(wanted, axis, [wanted.shape[axis] - sum(lengths), *lengths])
-                for part, share in zip(parts, shares):
-                    if (inner := self._moved_back(part, share)) is None:
-                        return None
-                    found += inner
-        found.append((entry.sources[0], wanted))
-        return found if len(dict(found)) == len(found) else None
-
-
-def is_met(goal: Goal) -> bool:
-    """Whether the old file gives just these values, as far as their type can tell."""
-    with suppress(ConversionError, ValueError):
-        return are_same(ops.cast(goal.entry.tensor, goal.wanted.dtype), goal.wanted)
-    return False
 
 
 def _stored_as(old: Tensor, tensor: Tensor, key: str) -> Tensor:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from converter.mapping.plan import Plan
 from converter.reader import Model
 from converter.refitting.comparing import is_uniform
-from converter.refitting.goals import Fold, Goal, Unfit
+from converter.refitting.goals import Fold, Goal, Unfit, is_met
 from converter.refitting.parting import Parted, shared_tensors
-from converter.refitting.solving import Solution, is_met
+from converter.refitting.solving import Solution
 from converter.tensor import Entry, Tensor
 from converter.text import listed
 
 if TYPE_CHECKING:
+    from converter.layers import Layer
     from converter.refitting.norms import Norm
 
 
@@ -100,10 +101,20 @@ def _count_read(entry: Entry, model: Model, read: Counter[str]) -> None:
         read[entry.sources[0]] += least
 
 
-def follow(solution: Solution, parted: Parted, placed: Collection[str], tied: Collection[str]) -> list[str]:
-    """Brings the tensors that no key reads along. `tied` are the copies known to be a key's too."""
+def follow(
+    solution: Solution,
+    parted: Parted,
+    placed: Collection[str],
+    extra: Collection[str],
+    layers: Sequence[Layer],
+) -> list[str]:
+    """Brings the tensors that no key reads along.
+
+    `extra` are the copies that would have keys of their own. A layer's mean that it is called again.
+    """
     tensors = parted.model.tensors
-    followed = solution.follow_families(parted, placed, tied)
+    tied = {name for layer in layers for name in layer.sources}.intersection(extra)
+    followed = solution.follow_families(parted, placed, tied, set(extra) - tied)
     sizes = {tensors[name].size for name in solution.new} - {1}
     loose = [name for name in parted.model.weights if name not in placed and name not in followed]
     if solution.errors or any(tensors[name].size in sizes for name in loose):

@@ -27,11 +27,11 @@ from converter.proof.live import LiveModel
 from converter.proof.reference import Reference
 from converter.reader import Model, Node
 from converter.refitting.copies import Copies, Known
-from converter.refitting.goals import Goal, Unfit
+from converter.refitting.goals import Goal, Unfit, is_met
 from converter.refitting.parting import Parted
 from converter.refitting.refolding import Refolding
 from converter.refitting.replaying import is_made, replayed
-from converter.refitting.solving import Solution, is_met
+from converter.refitting.solving import Solution
 from converter.refitting.tracing import Trace, agreeing_trace, disagreement
 from converter.refitting.undoing import as_tensor
 from converter.tensor import Array, Entry, Tensor, ops

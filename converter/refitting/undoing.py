@@ -90,9 +90,13 @@ class Fitter:
     def room(self, entry: Entry, count: int | None = None) -> float:
         """How large the terms are that may have cancelled."""
         room = 0.0
-        for step in entry.history[self._start(entry)[0] : count]:
+        for at, step in list(enumerate(entry.history))[self._start(entry)[0] : count]:
             if step.op in ("add", "subtract"):
                 room += float(np.abs(self._operand(step)).max(initial=0))
+                if any(
+                    each.op in steps.REDUCTIONS for operand in step.operands() for each in operand.history
+                ):
+                    room += float(np.abs(ops.values(self.forward(entry, at).tensor)).max(initial=0))
             elif step.op in ("scale", "divide") and room:
                 room *= float(np.abs(self._operand(step) ** (1 if step.op == "scale" else -1)).max(initial=0))
             elif step.op in ("log", "arctanh"):
@@ -130,7 +134,7 @@ class Fitter:
                 start_of(entry, lambda name: self.new.get(name) or self.stored[name])
             )
         prefix = _prefix(entry, count)
-        held = self.quantised.get(recipe(prefix))
+        held = self.quantised.get(_identity(prefix))
         return count, Entry(
             held.floats if held else Fitter(self.stored, None).forward(prefix).tensor, prefix.sources
         )
@@ -147,7 +151,7 @@ class Fitter:
         tensor = computed(array.shape, dtype, lambda: array, name)
         if count:
             prefix = _prefix(entry, count)
-            self.quantised[recipe(prefix)] = Quantised(prefix._replace(tensor=start.tensor), tensor)
+            self.quantised[_identity(prefix)] = Quantised(prefix._replace(tensor=start.tensor), tensor)
         else:
             self.new[name] = tensor
 
@@ -181,6 +185,14 @@ def _prefix(entry: Entry, count: int) -> Entry:
     operands = (name for step in history for operand in step.operands() for name in operand.sources)
     sources = dict.fromkeys([*(() if is_made(entry) else entry.sources[:1]), *operands])
     return Entry(entry.tensor, tuple(sources), history)
+
+
+def _identity(prefix: Entry) -> Hashable:
+    """A port may have fewer reshapes than the graph has."""
+    identity: Hashable = recipe(
+        prefix._replace(history=tuple(s for s in prefix.history if s.op != "reshape"))
+    )
+    return identity
 
 
 def _wide(entry: Entry) -> Entry:
@@ -225,8 +237,11 @@ def _narrowed(found: Array, wanted: Array, told: Array, entry: Entry) -> tuple[A
     told = np.asarray(told & (np.isfinite(found) | ~np.isfinite(wanted)))
     if entry.tensor.size == wanted.size:
         return found.reshape(shape), told.reshape(shape)
-    numbered = np.arange(entry.tensor.size).reshape(shape)
-    return _scattered(np.broadcast_to(numbered, wanted.shape), found, told, shape)
+    numbered = np.broadcast_to(np.arange(entry.tensor.size).reshape(shape), wanted.shape)
+    # Of the elements that tell one value, the last counts, and the largest is the most precise.
+    order = np.argsort(np.abs(wanted), axis=None)
+    origins, found, told = (array.ravel()[order] for array in (numbered, found, told))
+    return _scattered(origins, found, told, shape)
 
 
 def _scattered(origins: Array, wanted: Array, told: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from itertools import accumulate
 
 from converter.errors import ConversionError, OutputError
 from converter.paths import as_text, native
-from converter.pipeline.staging import check_replaceable, prepare_to_replace, signals_deferred, staging_folder
+from converter.pipeline.staging import (
+    check_replaceable,
+    move,
+    prepare_to_replace,
+    signals_deferred,
+    staging_folder,
+)
 from converter.pipeline.stream import FileContents, Progress
 from converter.reader import Model
 from converter.reader.wire import Message
@@ -88,7 +94,7 @@ class NewFiles:
         self, inputs: Sequence[str], force: bool, dry_run: bool, progress: Progress | None
     ) -> Iterator[str]:
         """Gives the path of the whole new model. Its files take their places if the block succeeds."""
-        with staging_folder(self._output) as folder:
+        with _scratch_folder() if dry_run else staging_folder(self._output) as folder:
             check_replaceable(self.paths, inputs, force or dry_run)
             parent = os.path.dirname(self._output) or os.curdir
             staged = {path: os.path.join(folder, "new", os.path.relpath(path, parent)) for path in self.paths}
@@ -104,9 +110,9 @@ class NewFiles:
             with signals_deferred():
                 # An old model must never be seen with some of the new data.
                 if self._locations and os.path.exists(self._output):
-                    os.unlink(self._output)
+                    os.unlink(os.path.realpath(self._output))
                 for path, source in staged.items():
-                    os.replace(source, path)
+                    move(source, path)
 
     @cached_property
     def _places(self) -> Places:
@@ -220,6 +226,12 @@ class NewFiles:
         if place.declared:
             declared = rebuilt(data, place.declared, {1: field(1, name)})
             yield Edit(place.declared, field(11, declared), goes_after=True)
+
+
+def _scratch_folder() -> AbstractContextManager[str]:
+    import tempfile
+
+    return tempfile.TemporaryDirectory()
 
 
 def _write_file(path: str, parts: Parts, advance: Callable[[int], None]) -> None:

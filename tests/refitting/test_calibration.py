@@ -95,7 +95,7 @@ def test_arcface_from_the_command_line(tmp_path, capsys):
     assert "Calibrated 53 restored batch norms" in capsys.readouterr().out
     model = example.load(example.narrow(), tmp_path / "w.safetensors")
     for name, module in model.named_modules():
-        module.training = name.endswith(("bn2", "bn3", "downsample.1")) and name != "bn2" or name == "bn1"
+        module.training = (name.endswith(("bn2", "bn3", "downsample.1")) and name != "bn2") or name == "bn1"
     assert_close(model(torch.from_numpy(images)).detach().numpy(), run(EXAMPLE, images), 5e-5)
 
 

@@ -85,8 +85,7 @@ def shared_with_a_constant(storage):
 
 
 @pytest.mark.parametrize("storage", ["initializer", "constant", "input", "external"])
-@pytest.mark.parametrize("route", ["live", "layout"])
-def test_a_mere_constant_keeps_its_value(storage, route, tmp_path):
+def test_a_mere_constant_keeps_its_value(storage, tmp_path):
     graph, proto = shared_with_a_constant(storage)
     onnx.save(
         proto,
@@ -95,12 +94,9 @@ def test_a_mere_constant_keeps_its_value(storage, route, tmp_path):
         size_threshold=0,
     )
     model = tuned(Net(lambda m, x: m.fc(x).relu(), fc=nn.Linear(3, 4)))
-    if route == "layout":
-        result, path = refitted(
-            source, state_of(model), tmp_path, layout="pytorch", allow_missing=["fc.bias?*"]
-        )
-    else:
-        result, path = refitted(source, model, tmp_path)
+    with pytest.raises(ConversionError, match=r"'fc\.bias'.*mere constant.*--like"):
+        refitted(source, state_of(model), tmp_path, layout="pytorch")
+    result, path = refitted(source, model, tmp_path)
     assert list(result.added.values()) == ["fc.bias"]
     assert_computes(path, model, torch.from_numpy(graph.x))
     new = onnx.load(path, load_external_data=False).graph
@@ -110,7 +106,7 @@ def test_a_mere_constant_keeps_its_value(storage, route, tmp_path):
 
 def test_a_list_of_tensors_cannot_part_them(merged, tmp_path):
     config = converter.match(merged, untrained()).data
-    with pytest.raises(ConversionError, match=r"no longer agree.*--like"):
+    with pytest.raises(ConversionError, match=r"(?s)no longer agree.*--like"):
         refitted(merged, state_of(tuned(untrained())), tmp_path, config=config)
 
 
