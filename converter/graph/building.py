@@ -12,6 +12,7 @@ from converter.graph.feature_maps import track_feature_map
 from converter.graph.rewriting import rewrite
 from converter.graph.values import ABSENT, Body, FloatGraph, Op, Value
 from converter.reader import Function, Graph, Model, Node, ValueInfo
+from converter.reader.attributes import type_problem
 from converter.reader.catalog import as_tensor
 from converter.reader.graph import AttributeReference
 from converter.tensor import Shape, Tensor, steps
@@ -102,6 +103,9 @@ class _Builder:
                 return
         op = Op(node, attributes, self._opset, place.top_level)
         op.name = place.prefix + node.name
+        if op.type == node.op_type and (problem := type_problem(op.type, attributes)):
+            self.graph.problems.append(f"node {op.name!r}: {problem}")
+            op.type = f"malformed.{op.type}"
         op.inputs = inputs
         results = op.outputs = [Value(name) for name in node.outputs or [""]]
         if node.subgraphs:

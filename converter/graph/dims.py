@@ -56,10 +56,12 @@ def computed_dims(op: Op) -> Sequence[Dim] | None:
         return known(first)[op.attributes.get("start") : op.attributes.get("end")]
     if op.type in ("Cast", "Identity", "Squeeze", "Unsqueeze", "Reshape"):
         return first.dims
-    if op.type == "Gather" and first.dims is not None:
-        return [first.dims[index] for index in op.input(1).numbers()]
+    if op.type == "Gather" and first.dims is not None and op.input(1).constant:
+        return [first.dims[index] for index in op.setting("indices", 1) or ()]
     if op.type == "Slice" and first.dims is not None:
-        return first.dims[slices(op)[0][1]]
+        part = slices(op)[0][1]
+        is_fixed = all(isinstance(bound, int) for bound in (part.start, part.stop, part.step))
+        return first.dims[part] if is_fixed else None
     if op.type == "Concat" and any(value.dims is not None or value.constant for value in op.inputs):
         # Of a part that is not understood, at least the length may be known.
         parts = [

@@ -19,7 +19,8 @@ Dim: TypeAlias = int | str | None
 Dims: TypeAlias = tuple[Dim, ...]
 
 # What a node with nonsensical inputs or attributes raises. Such a node is simply not understood.
-MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
+# Types are checked beforehand, so a TypeError or an AttributeError is a mistake of ours.
+MALFORMED = (ValueError, LookupError, ArithmeticError)
 # Operations that leave the meaning of their first input alone.
 TRANSPARENT = frozenset(["Identity", "Cast", "CastLike", "Dropout", "QuantizeLinear", "DequantizeLinear"])
 SHAPE_READERS = frozenset(["Shape", "Size"])
@@ -109,6 +110,8 @@ class Value:
         tensor = self.weight.tensor
         if tensor.size > _MOST_NUMBERS:
             raise ValueError("the constant is too large to be a setting")
+        if tensor.dtype.is_string or tensor.dtype.is_complex:
+            raise ValueError("the constant holds no real numbers")
         try:
             if code := STRUCT_CODES.get(tensor.dtype.name):
                 return struct.unpack(f"<{tensor.size}{code}", b"".join(tensor.blocks()))
@@ -117,7 +120,9 @@ class Value:
             raise ValueError(str(error)) from error
 
     def scalar(self) -> float | None:
-        return self.numbers()[0] if self.constant and self.constant.tensor.size == 1 else None
+        tensor = self.constant and self.constant.tensor
+        is_number = tensor and tensor.size == 1 and not (tensor.dtype.is_string or tensor.dtype.is_complex)
+        return self.numbers()[0] if is_number else None
 
     def readers(self) -> list[Op]:
         """The consumers that use the data, and not just its shape."""
@@ -222,7 +227,12 @@ class Op:
         if not (value := self.input(position)):
             stated: Sequence[Any] | None = self.attributes.get(name)
             return stated
-        return value.numbers() if value.dims is None else value.dims
+        items = value.numbers() if value.dims is None else value.dims
+        # Of a list that the graph works out from shapes, only lengths are of use while some are unknown.
+        is_exact = value.dims is None or name in ("axes", "pads")
+        if is_exact and not all(isinstance(item, int) for item in items):
+            raise ValueError(f"its {name} are not known integers")
+        return items
 
     def like(
         self,

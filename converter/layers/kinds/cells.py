@@ -148,7 +148,7 @@ def _affine(value: Value, depth: int = 0) -> _Affine:
         raise ValueError("it is no product")
     if op.type in ("MatMul", "Gemm"):
         return _product(op)
-    if op.type == "Add":
+    if op.type == "Add" and not all(operand.constant for operand in op.inputs):
         parts = [_affine(operand, depth + 1) for operand in op.inputs if not operand.constant]
         total = reduce(_sum, parts)
         total = reduce(_Affine.shifted, (v.constant for v in op.inputs if v.constant), total)

@@ -1,0 +1,43 @@
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+from onnxruntime.capi._pybind_state import get_all_operator_schema
+
+import converter
+from converter.layers.finding import RECOGNISERS
+from converter.reader.attributes import type_problem
+from tests.support.models import model_bytes
+
+_SAMPLES = {"INT": 1, "INTS": (1,), "FLOAT": 0.5, "FLOATS": (0.5,), "STRING": "a", "STRINGS": ("a",)}
+
+
+def test_every_schema_of_onnx_and_onnxruntime_passes():
+    problems = {
+        (schema.name, type_problem(schema.name, {name: _SAMPLES.get(attribute.type.name, object())}))
+        for schema in (*onnx.defs.get_all_schemas_with_history(), *get_all_operator_schema())
+        if schema.domain in ("", "com.microsoft")
+        for name, attribute in schema.attributes.items()
+    }
+    assert {found for found in problems if found[1]} == set()
+
+
+def conv(**attributes):
+    node = helper.make_node("Conv", ["x", "w"], ["y"], "c", **attributes)
+    return model_bytes({"w": np.ones((2, 2, 1), "float32")}, [node])
+
+
+@pytest.mark.parametrize("strides", [2, 0.5, "two", [0.5], ["two"]])
+def test_a_port_names_an_attribute_of_the_wrong_type(strides):
+    with pytest.raises(converter.ConversionError, match="'c': its attribute 'strides' must be a list of int"):
+        converter.convert(conv(strides=strides), layout="keras", dry_run=True)
+
+
+@pytest.mark.parametrize("mistake", [AttributeError, TypeError])
+def test_a_mistake_of_ours_is_not_blamed_on_the_model(mistake, monkeypatch):
+    def recognise(op):
+        raise mistake("ours")
+
+    monkeypatch.setitem(RECOGNISERS, "Conv", recognise)
+    with pytest.raises(mistake, match="ours"):
+        converter.convert(conv(), layout="keras", dry_run=True)
