@@ -152,6 +152,8 @@ def _split(op: Op, entry: Entry) -> list[Entry]:
 def _gather(op: Op, entry: Entry) -> Entry:
     shape, indices = entry.tensor.shape, op.input(1).weight.tensor
     axis = range(len(shape))[op.attributes.get("axis", 0)]
+    if not indices.dtype.is_integer:
+        raise ValueError("its indices are not integers")
     if indices.size == 1:
         index = range(shape[axis])[op.input(1).numbers()[0]]
         picked = steps.slice_axis(entry, axis, slice(index, index + 1))

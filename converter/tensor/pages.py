@@ -13,7 +13,7 @@ import os
 import signal
 from _thread import get_ident
 from ctypes import c_int, c_int64, c_size_t, c_void_p
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 from converter.tensor.origins import Origin
 
@@ -29,7 +29,7 @@ _mmap.argtypes = c_void_p, c_size_t, c_int, c_int, c_int, c_int64
 _mmap.restype = c_void_p
 _get_buffer, _release_buffer = ctypes.pythonapi["PyObject_GetBuffer"], ctypes.pythonapi["PyBuffer_Release"]
 
-_mappings: WeakKeyDictionary[mmap.mmap, tuple[int, Origin]] = WeakKeyDictionary()
+_mappings: dict[ref[mmap.mmap], tuple[int, Origin]] = {}
 # The threads that have retried a read since a mapping was last blanked. None until one has been.
 _retried: set[int] | None = None
 
@@ -39,7 +39,7 @@ def map_pages(descriptor: int, size: int, origin: Origin) -> mmap.mmap:
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
     address = _address(pages)
     _map_over(address, size, mmap.MAP_SHARED, descriptor)
-    _mappings[pages] = address, origin
+    _mappings[ref(pages, _mappings.pop)] = address, origin
     return pages
 
 
@@ -61,9 +61,7 @@ def _map_over(address: int, size: int, flags: int, descriptor: int) -> None:
 def _on_bus_error(number: int) -> None:
     """When this returns, the failed read is tried again. It then finds zeros, and its `Watch` raises."""
     global _retried
-    alive = [
-        (pages, *found) for key in _mappings.keyrefs() if (pages := key()) and (found := _mappings.get(pages))
-    ]
+    alive = [(pages, *found) for key, found in _mappings.copy().items() if (pages := key())]
     changed = [entry for entry in alive if entry[2].has_changed()]
     suspects = changed or [entry for entry in alive if entry[2].has_changed() is None]
     if not changed and _retried is not None and get_ident() not in _retried:
@@ -73,7 +71,7 @@ def _on_bus_error(number: int) -> None:
             origin.is_lost = True
             _map_over(address, len(pages), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
             _retried = set()
-            _mappings.pop(pages, None)
+            _mappings.pop(ref(pages), None)
     else:
         _libc.sigaction(number, _previous_action, None)
         if not _previous_action[0]:  # The default, which must also end a process that was sent the signal.

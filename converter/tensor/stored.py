@@ -28,11 +28,11 @@ class _Residency:
 
     def __init__(self) -> None:
         self.touched = 0
-        self.maps: dict[int, weakref.ref[mmap.mmap]] = {}
+        self.maps: set[weakref.ref[mmap.mmap]] = set()
 
     def release(self) -> None:
         self.touched = 0
-        for reference in self.maps.copy().values():
+        for reference in self.maps.copy():
             if (mapping := reference()) is not None:
                 mapping.madvise(mmap.MADV_DONTNEED)
         check_watched()  # A long run need not reach its end to learn that an input has changed.
@@ -58,8 +58,8 @@ def _mapping(descriptor: int, size: int, origin: Origin) -> mmap.mmap:
     from converter.tensor.pages import map_pages
 
     mapping = map_pages(descriptor, size, origin)
-    reference = weakref.ref(mapping, lambda gone: _residency.maps.pop(id(gone), None))
-    _residency.maps[id(reference)] = reference
+    # A callback written in Python would swallow a Ctrl-C that landed in it.
+    _residency.maps.add(weakref.ref(mapping, _residency.maps.discard))
     return mapping
 
 
