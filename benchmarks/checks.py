@@ -57,6 +57,8 @@ def _tensors(path):
     elif path.suffix == ".h5":
         with h5py.File(path) as file:
             yield from _datasets(file)
+    elif path.suffix == ".onnx":
+        yield "the whole file", np.fromfile(path, np.uint8)
 
 
 def _datasets(group):

@@ -37,6 +37,7 @@ def peer(row, model, setup, reader, edit):
         "batch": [setup.output],
         "inspect": [],
         "diff": [model.with_name("changed.safetensors")],
+        "refit": [model.with_name("tuned.safetensors"), _output(row, model, setup)],
     }.get(row.job, [_output(row, model, setup)])
     if limit := (row.options or {}).get("max_shard_size"):
         arguments.append(_option(limit, model, setup))
@@ -52,9 +53,9 @@ def contenders(row, model, setup):
         return _fill_pytorch(model, setup)
     commands = {}
     if not (row.tenth or row.seconds_goal):
-        if row.job in ("convert", "batch"):
+        if row.job in ("convert", "batch", "refit"):
             commands["cp"] = Command(["cp", "-R", *files_of(model), setup.output])
-        for reader in ["onnx"] if row.job == "inspect" else READERS:
+        for reader in ["onnx"] if row.job in ("inspect", "refit") else READERS:
             commands[reader] = peer(row, model, setup, reader, row.edit)
     return commands | _weightport(row, model, setup)
 
@@ -79,12 +80,14 @@ def _weightport(row, model, setup):
     options = {name: _option(value, model, setup) for name, value in (row.options or {}).items()}
     outputs = {
         "convert": _output(row, model, setup),
+        "refit": _output(row, model, setup),
         "match": setup.output / "match.yaml",
         "batch": setup.output,
     }
     if row.job in outputs:
         options["output"] = str(outputs[row.job])
-    paths = [str(model), *([str(model.with_name("changed.safetensors"))] if row.job == "diff" else [])]
+    second = {"diff": ["changed.safetensors"], "refit": ["tuned.safetensors"]}.get(row.job, [])
+    paths = [str(model), *(str(model.with_name(name)) for name in second)]
     flags = []
     for name, value in options.items():
         flags += ["--" + name.replace("_", "-"), *([] if value is True else [value])]

@@ -81,6 +81,12 @@ def matrices(folder, blocks, width, storage="raw"):
     chain.save(folder / "model.onnx")
 
 
+def tuned_matrices(folder, blocks, width):
+    matrices(folder, blocks, width)
+    weights = {name: array * 0.9 for name, array in WithOnnx(folder / "model.onnx").weights()}
+    save_file(weights, folder / "tuned.safetensors")
+
+
 def one_matrix(folder, side):
     chain = Chain(1, side)
     chain.then("MatMul", chain.weight("weight", chain.floats(side, side)))

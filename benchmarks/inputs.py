@@ -30,6 +30,7 @@ def recipes(scale):
         "100MB": (graphs.matrices, 2, side(1024)),
         "250MB": (graphs.matrices, 5, side(1024)),
         "1GB": (graphs.matrices, 20, side(1024)),
+        "1GB-tuned": (graphs.tuned_matrices, 20, side(1024)),
         "3GB": (graphs.matrices, 60, side(1024), "external"),
         "matrix": (graphs.one_matrix, side(16000)),
         "float_data": (graphs.matrices, 2, side(1024), "float_data"),

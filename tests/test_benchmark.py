@@ -77,6 +77,12 @@ def test_a_tiny_row_runs(bench):
 
 
 @needs_wait4
+def test_a_refit_gives_the_peers_own_bytes(bench):
+    result = measure(Row("row", "1GB-tuned", suffix=".onnx", job="refit"), bench)
+    assert set(result) == {"cp", "onnx", "cli", "api", "peak"}
+
+
+@needs_wait4
 def test_a_row_fails_when_the_outputs_differ(bench):
     with pytest.raises(checks.Failure, match="CLI's output is wrong"):
         measure(Row("row", "100MB", "flip"), bench)

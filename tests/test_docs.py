@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -71,6 +72,10 @@ def prepare(page):
         converter.convert("model.onnx", "half.npz", dtype="float16")
     if page.name == "verifying.md":
         converter.convert("model.onnx", "model.safetensors", like="untrained.safetensors")
+    if page.name == "refit.md":
+        np.savez("images.npz", np.random.default_rng(0).standard_normal((4, 3, 16, 16), np.float32))
+        np.savez("faces.npz", np.random.default_rng(0).standard_normal((2, 3, 112, 112), np.float32))
+        converter.convert("model.onnx", "tuned.safetensors")
     if page.name == "decoders.md":
         (config,) = (json.loads(code) for language, code in blocks(page) if language == "json")
         model = exports.trained(transformers.LlamaForCausalLM, transformers.LlamaConfig(**config))
@@ -112,7 +117,7 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("command", ["convert", "inspect", "diff", "match", "verify", "batch"])
+@pytest.mark.parametrize("command", ["convert", "inspect", "diff", "match", "verify", "batch", "refit"])
 def test_help_has_an_example(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])

@@ -8,10 +8,11 @@ import converter
 
 CLASSES = """
 Batch ConfigError Contents Conversion ConversionError DType Diff Graph Inspection JobResult Match
-MatchError MissingExtraError Model ModelError Node OutputError Tensor TensorDiff ValueInfo
+MatchError MissingExtraError Model ModelError Node OutputError Refit Tensor TensorDiff ValueInfo
 Verification WeightportError Writer
 """
 PORTING = "inputs=None, shapes=None, outputs=None, allow_missing=None, proof=True"
+FILLING = PORTING.replace("proof", "calibrate=None, proof")
 FUNCTIONS = {
     "batch": "(inputs, output, *, jobs=None, executor=None, scheduler=None, config=None, layout=None, "
     "like=None, dtype=None, dequantize=None, fold_batchnorm=None, batchnorm_epsilon=None, "
@@ -19,13 +20,16 @@ FUNCTIONS = {
     "allow_missing=None, proof=True, dry_run=False, force=False, progress=None)",
     "convert": "(model, output=None, *, config=None, layout=None, like=None, dtype=None, dequantize=None, "
     "fold_batchnorm=None, batchnorm_epsilon=None, format=None, max_shard_size=None, "
-    f"{PORTING}, dry_run=False, report=None, force=False, progress=None, search_progress=None)",
+    f"{FILLING}, dry_run=False, report=None, force=False, progress=None, search_progress=None)",
     "diff": "(a, b, *, atol=0.0, rtol=0.0, ignore_dtype=False)",
     "inspect": "(source, pattern=None)",
     "load": "(source, external_data=None)",
-    "load_into": f"(target, model, *, config=None, {PORTING}, progress=None)",
+    "load_into": f"(target, model, *, config=None, {FILLING}, progress=None)",
     "match": "(model, like, output=None, *, config=None, layout=None, batchnorm_epsilon=None, "
     f"{PORTING}, force=False, progress=None)",
+    "refit": "(model, weights, output, *, config=None, layout=None, like=None, dtype=None, dequantize=None, "
+    f"fold_batchnorm=None, batchnorm_epsilon=None, {PORTING}, dry_run=False, force=False, progress=None, "
+    "search_progress=None)",
     "verify": "(onnx, model, weights=None, *, inputs=None, shapes=None, outputs=None, "
     "seed=0, atol=None, rtol=None)",
 }

@@ -41,6 +41,16 @@ def save_shards(weights, path, limit):
         json.dump({"weight_map": places}, index)
 
 
+def refit(model, weights, output):
+    import onnx
+    from safetensors.numpy import load_file
+
+    proto, tuned = onnx.load(model), load_file(weights)
+    for tensor in proto.graph.initializer:
+        tensor.raw_data = tuned[tensor.name].tobytes()
+    onnx.save(proto, output)
+
+
 def main(reader, job, edit, model, *arguments):
     read, edit = READERS[reader], EDITS[edit]
     match job, arguments:
@@ -59,6 +69,8 @@ def main(reader, job, edit, model, *arguments):
 
             theirs = load_file(other)
             print(*(name for name, array in read(model).weights() if not np.array_equal(array, theirs[name])))
+        case "refit", [weights, output]:
+            refit(model, weights, output)
         case _:
             sys.exit(__doc__)
 
