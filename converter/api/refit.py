@@ -16,11 +16,12 @@ from converter.errors import ConfigError, ConversionError, OutputError
 from converter.mapping.config import ConfigSource, load_config
 from converter.pipeline.staging import check_replaceable
 from converter.pipeline.stream import Progress
-from converter.reader import ModelSource
+from converter.reader import Model, ModelSource
 from converter.reader.loading import TEXT_FORMS
-from converter.refitting.ranges import calibrated_ranges
+from converter.refitting.goals import Unfit
+from converter.refitting.ranges import refuse_calibrated
 from converter.refitting.writing import NewFiles, output_paths
-from converter.text import collapsed, counted, listed, printable
+from converter.text import collapsed, counted, printable
 
 __all__ = ["Refit", "refit"]
 
@@ -157,17 +158,7 @@ def refit(
     check_replaceable(output_paths(loaded, path), read, force or dry_run)
     with ExitStack() as stack:
         try:
-            if tuned.runs_a_model:
-                from converter.api.tuned_model import from_model
-
-                solved = stack.enter_context(from_model(loaded, tuned))
-            else:
-                solved = from_checkpoint(loaded, tuned)
-            if solved.solution.new and (ranges := calibrated_ranges(loaded)):
-                raise ConversionError(
-                    f"its activation ranges ({listed(ranges, 3)}) were calibrated for the old weights, and "
-                    "would be stale; refit the float model, and quantise that again"
-                )
+            solved = _solved(loaded, tuned, stack)
             files = NewFiles(solved.parted, solved.solution.new, path)
             with files.staged(read, force, dry_run, progress) as staged:
                 if solved.prove:
@@ -176,6 +167,22 @@ def refit(
         except ConversionError as error:
             raise ConversionError(*(f"{loaded.label}: {problem}" for problem in error.problems)) from error
     return _result(solved, files)._replace(dry_run=dry_run, seconds=time.perf_counter() - started)
+
+
+def _solved(model: Model, tuned: Tuned, stack: ExitStack) -> Solved:
+    try:
+        if tuned.runs_a_model:
+            from converter.api.tuned_model import from_model
+
+            solved = stack.enter_context(from_model(model, tuned))
+        else:
+            solved = from_checkpoint(model, tuned)
+    except Unfit:
+        refuse_calibrated(model)  # That is the deeper cause.
+        raise
+    if solved.solution.new:
+        refuse_calibrated(model)
+    return solved
 
 
 def _result(solved: Solved, files: NewFiles) -> Refit:

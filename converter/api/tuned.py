@@ -11,7 +11,6 @@ from converter.api.layouts import EPSILON_KEY, layout_named
 from converter.checkpoints import Checkpoint, open_checkpoint
 from converter.errors import ConfigError, WeightportError
 from converter.mapping.config import Config, load_config
-from converter.mapping.patterns import is_allowed
 from converter.mapping.plan import Plan
 from converter.mapping.planner import make_plan
 from converter.pipeline.stream import Progress
@@ -146,13 +145,8 @@ def from_plans(
         given = given_for(label, tensors, expected, tuned.allowed, layout.counters if layout else ())
         extra = {name for key, e in entries.items() if key not in old.entries for name in e.sources}
         entries = {key: entry for key, entry in entries.items() if key in old.entries or key in given.tensors}
-        ignored = [
-            key for key in given.tensors if tuned.allowed and _is_excused(key, entries[key], tuned.allowed)
-        ]
-        values = {key: tensor for key, tensor in given.tensors.items() if key not in ignored}
-        solution, folded = stated.solved(
-            parts.model, entries, values, _norms(parts.model, plan, entries, config)
-        )
+        norms = _norms(parts.model, plan, entries, config)
+        solution, folded, ignored = stated.solved(parts.model, entries, given.tensors, norms, tuned.allowed)
         if config.tensors or (layout and not parts.copies):
             stated.check_accounted(solution, entries, bool(config.tensors))
         placed = {name for entry in entries.values() for name in entry.sources}
@@ -167,10 +161,6 @@ def from_plans(
         if refusal.sources.isdisjoint(shared_tensors(model)):
             raise
         raise Unfit(*refusal.problems, "to part tensors that the exporter merged, use --like") from None
-
-
-def _is_excused(key: str, entry: Entry, allowed: Sequence[str]) -> bool:
-    return not entry.sources and is_allowed(key, allowed)
 
 
 def _norms(model: Model, plan: Plan, entries: Mapping[str, Entry], config: Config) -> Iterator[Norm]:

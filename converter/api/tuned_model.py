@@ -19,8 +19,10 @@ from converter.proof.live import LiveModel
 from converter.reader import Model
 from converter.refitting.keys import Expected, Given, given_for, named_tensors
 from converter.refitting.parting import Parted
+from converter.refitting.spool import Spool
 from converter.refitting.traced import Traced
-from converter.tensor import DTYPES, Tensor, computed, ops
+from converter.refitting.undoing import as_tensor
+from converter.tensor import Tensor, ops
 
 
 @contextmanager
@@ -73,7 +75,9 @@ def _given(live: LiveModel, tuned: Tuned) -> Given:
     slots = {key: each.slot for key, each in live.survey.parameters.items()}
     counters = LAYOUTS[live.layout].counters
     if not tuned.checkpoint:
-        return Given({key: _held(live, key) for key in slots if key.rpartition(".")[2] not in counters})
+        # Copied now: the model holds other values at times, and some frameworks mind other threads.
+        spool, keys = Spool(), (key for key in slots if key.rpartition(".")[2] not in counters)
+        return Given({key: spool.keep(_held(live, key)) for key in keys})
     tensors = named_tensors(tuned.checkpoint, live.layout)
     names = max(_namings(live, tuned), key=lambda names: len(names.keys() & tensors.keys()))
     expected = {name: Expected(key, slots[key].shape, slots[key].dtype) for name, key in names.items()}
@@ -81,11 +85,7 @@ def _given(live: LiveModel, tuned: Tuned) -> Given:
 
 
 def _held(live: LiveModel, key: str) -> Tensor:
-    """It is read when it is needed, which must not be while the model holds other values on loan."""
-    slot, read = live.survey.parameters[key].slot, partial(live.value, key)
-    is_narrow = slot.dtype.is_float and slot.dtype.bits < 32
-    wide = computed(slot.shape, DTYPES["float32"] if is_narrow else slot.dtype, read, key)
-    return ops.cast(wide, slot.dtype)
+    return ops.cast(as_tensor(live.value(key), key), live.survey.parameters[key].slot.dtype)
 
 
 def _namings(live: LiveModel, tuned: Tuned) -> Iterator[Mapping[str, str]]:

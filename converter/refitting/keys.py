@@ -96,12 +96,17 @@ def given_for(
         if each.key not in given and not each.optional and name.rpartition(".")[2] not in counters
     }
     missing = list(absent.values())[::-1]
-    problems += _name_problems(
-        *([n for n in names if not is_allowed(n, allowed)] for names in (missing, surplus))
-    )
+    lacking = [name for name in missing if not is_allowed(name, allowed)]
+    idle = idle_patterns(allowed, expected) if surplus else ()
+    problems += _name_problems(lacking, [name for name in surplus if not is_allowed(name, idle)])
     if problems:
         raise Misfit(*(f"{label}: {problem}" for problem in problems))
     return Given(given, missing, surplus)
+
+
+def idle_patterns(patterns: Sequence[str], in_use: Collection[str]) -> list[str]:
+    """Those that name only what the graph has no use for. A wide one must not let a tuned value vanish."""
+    return [pattern for pattern in patterns if not any(is_allowed(key, [pattern]) for key in in_use)]
 
 
 def _name_problems(missing: Sequence[str], surplus: Sequence[str]) -> Iterator[str]:
@@ -116,7 +121,8 @@ def _name_problems(missing: Sequence[str], surplus: Sequence[str]) -> Iterator[s
         hinted = [name + suggestion(name, missing) for name in surplus[: _MOST_SUGGESTIONS + 1]]
         rows = hinted if len(surplus) <= _MOST_SUGGESTIONS else collapsed(surplus)
         yield listing(
-            "the graph has no place for these tensors; if inference never reads them, use --allow-missing",
+            "the graph has no place for these tensors; "
+            "if inference never reads them, name them with --allow-missing",
             rows,
         )
     if missing and surplus:

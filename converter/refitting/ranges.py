@@ -2,10 +2,20 @@
 
 from __future__ import annotations
 
+from converter.errors import ConversionError
 from converter.reader import Model
+from converter.text import listed
 
 
-def calibrated_ranges(model: Model) -> list[str]:
+def refuse_calibrated(model: Model) -> None:
+    if ranges := _calibrated_ranges(model):
+        raise ConversionError(
+            f"its activation ranges ({listed(ranges, 3)}) were calibrated for the old weights, and would be "
+            "stale; refit the float model, and quantise that again"
+        )
+
+
+def _calibrated_ranges(model: Model) -> list[str]:
     """The stored scales and zero points with which the file quantises what flows through it."""
     if not any("Quant" in op or op.startswith(("QLinear", "QGemm")) for op in model.op_counts):
         return []

@@ -65,13 +65,16 @@ class Refolding:
         nodes = [node for node in tape.nodes if node in self._live]
         sites = [site for node in nodes for site in sites_of(node)]
         done: set[Node] = set()
+        problems: list[str] = []
         for site in sites:
             is_link = site.family in (Family.SCALE, Family.SHIFT) and self._moved(site.weight)
             if site.node not in done and (is_link or site.node.output in self._owed):
                 chain = Chain(site.node.output, self._live, Replay(tape, self._tuned))
                 if site.node in chain.nodes or not is_link:
                     done.update(chain.nodes)
-                    self._fold(chain)
+                    problems += self._fold(chain)
+        if problems:
+            raise Unfit(*problems)
         weights = list(dict.fromkeys(map(_weight, sites)))
         uses = Counter(key for var in weights for key in _keys(var))
         for var in weights:
@@ -91,7 +94,8 @@ class Refolding:
     def _is_free(self, var: Var | None) -> bool:
         return var is not None and any(key not in self._fixed for key in _keys(var))
 
-    def _fold(self, chain: Chain) -> None:
+    def _fold(self, chain: Chain) -> list[str]:
+        """Gives the problem, if there is one."""
         links = list(chain.links())
         owed, blamed = self._owed.pop(chain.start, (np.zeros(()), []))
         owed = chain.at_end(owed) if blamed else owed
@@ -114,7 +118,8 @@ class Refolding:
             lack = (
                 "nothing beside it that could take its scale" if (ratio != 1).any() else "no bias beside it"
             )
-            raise Unfit(f"{listed(list(dict.fromkeys(blamed)))}: the graph has no place for this, and {lack}")
+            return [f"{listed(list(dict.fromkeys(blamed)))}: the graph has no place for this, and {lack}"]
+        return []
 
     def _take_scale(self, chain: Chain, links: Sequence[Link], now: list[Array], ratio: Array) -> bool:
         for at, link in reversed(list(enumerate(links))):

@@ -13,7 +13,6 @@ from converter.refitting.parting import Parted
 from converter.refitting.spool import Spool
 from converter.refitting.streaming import streamed
 from converter.tensor import Entry, Tensor, ops
-from converter.text import listed
 
 if TYPE_CHECKING:
     from converter.refitting.undoing import Quantised
@@ -49,38 +48,25 @@ class Solution:
             problems = (problem for refusal in refusals for problem in refusal.problems)
             raise Unfit(*problems, sources=(name for refusal in refusals for name in refusal.sources))
 
-    def follow_families(
-        self,
-        parted: Parted,
-        placed: Collection[str],
-        tied: Collection[str] = (),
-        doubtful: Collection[str] = (),
-    ) -> list[str]:
-        """The readers of one tensor that no key speaks for go with the others. Gives their names.
+    def follow_families(self, parted: Parted, placed: Collection[str]) -> list[str]:
+        """The readers of one tensor that no key speaks for go with the others, if those agree.
 
-        That is not so for a tensor of one value, which may have been merged with a mere constant: there,
-        only the `tied` readers follow, and the `doubtful` ones are refused.
+        That is not so for a tensor of one value, which may have been merged with a mere constant.
         """
         followed = []
         for original, family in parted.families().items():
-            is_tie = not is_uniform(self.model.tensors[original])
-            loose = [name for name in family if name not in placed and (is_tie or name in tied)]
-            values = [self.tensors[name] for name in family if name in placed]
-            if not is_tie and self.new.keys() & set(family) and (set(family) - set(placed)) & set(doubtful):
-                raise Unfit(
-                    f"{original!r} has changed, and the graph also reads it outside any layer, perhaps as a "
-                    "mere constant; only a run can tell, so use --like"
-                )
-            if loose and values and all(are_same(values[0], other) for other in values):
-                followed += loose
-                self.new |= dict.fromkeys(loose if self.new.keys() & set(family) else (), values[0])
-            elif values and (unclear := [name for name in loose if name in tied]):
-                nodes = [parted.copies[name].node.name for name in unclear if name in parted.copies]
-                raise Unfit(
-                    f"{original!r} stands for several tensors that now differ, and only a run can tell which "
-                    f"belongs to {listed(nodes) or 'its first reader'}; use --like"
-                )
+            leaders = [name for name in family if name in placed]
+            if len(leaders) < len(family) and not is_uniform(self.model.tensors[original]):
+                followed += (name for name in family if name not in placed and self.follow(name, leaders))
         return followed
+
+    def follow(self, name: str, leaders: Sequence[str]) -> bool:
+        """Gives a copy the values of these others of its family. False unless they agree."""
+        if not leaders or not all(are_same(self.tensors[leaders[0]], self.tensors[each]) for each in leaders):
+            return False
+        if leaders[0] in self.new:
+            self.new[name] = self.new[leaders[0]]
+        return True
 
     def unrounded(self, entry: Entry) -> Tensor:
         """What the entry gives now, but for the rounding of quantisation."""

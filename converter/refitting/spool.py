@@ -1,4 +1,4 @@
-"""Keeps solved tensors in a temporary file, so that memory never holds the whole model."""
+"""Keeps tensors in a temporary file, so that memory never holds the whole model."""
 
 from __future__ import annotations
 

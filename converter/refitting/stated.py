@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from converter.mapping.patterns import is_allowed
 from converter.mapping.plan import Plan
 from converter.reader import Model
 from converter.refitting.comparing import is_uniform
 from converter.refitting.goals import Fold, Goal, Unfit, is_met
+from converter.refitting.keys import idle_patterns
 from converter.refitting.parting import Parted, shared_tensors
 from converter.refitting.solving import Solution
 from converter.tensor import Entry, Tensor
@@ -38,29 +40,40 @@ def under_old_keys(plan: Plan, old: Mapping[str, Entry], parted: Parted) -> dict
 
 
 def solved(
-    model: Model, entries: Mapping[str, Entry], given: Mapping[str, Tensor], norms: Iterator[Norm]
-) -> tuple[Solution, list[str]]:
-    """Also gives the keys that were folded into others. A key that is not given keeps its value."""
+    model: Model,
+    entries: Mapping[str, Entry],
+    given: Mapping[str, Tensor],
+    norms: Iterator[Norm],
+    allowed: Sequence[str],
+) -> tuple[Solution, list[str], list[str]]:
+    """Also gives the keys that were folded into others, and those that were `allowed` to have no place.
+
+    A key that is not given keeps its value.
+    """
     goals = {key: Goal(key, entry, given.get(key) or entry.tensor) for key, entry in entries.items()}
     moved = {key for key, goal in goals.items() if not goal.entry.sources and not is_met(goal)}
     folds: list[Fold] = []
-    folded, problems = [key for key in entries if key in moved], list[str]()
+    folded, problems = list[str](), list[str]()
     if moved:
         from converter.refitting.norms import folds_for
 
         tuned = {key: goal.wanted for key, goal in goals.items()}
         for norm in (norm for norm in norms if not moved.isdisjoint(norm.keys.values())):
+            folded += (key for key in norm.keys.values() if key in moved)
             moved -= set(norm.keys.values())
             try:
                 folds += folds_for(norm, entries, tuned)
             except Unfit as refusal:
                 problems += refusal.problems
-    problems += (f"{key!r} has changed, and the graph has no place for it" for key in entries if key in moved)
+    homeless = [key for key in entries if key in moved]
+    idle = idle_patterns(allowed, [key for key, entry in entries.items() if entry.sources]) if moved else ()
+    lost = (key for key in homeless if not is_allowed(key, idle))
+    problems += (f"{key!r} has changed, and the graph has no place for it" for key in lost)
     if problems:
         raise Unfit(*problems)
     solution = Solution(model)
     solution.meet([*(goal for goal in goals.values() if goal.entry.sources), *folds])
-    return solution, folded
+    return solution, folded, homeless
 
 
 def check_accounted(solution: Solution, entries: Mapping[str, Entry], must_be_whole: bool) -> None:
@@ -110,11 +123,17 @@ def follow(
 ) -> list[str]:
     """Brings the tensors that no key reads along.
 
-    `extra` are the copies that would have keys of their own. A layer's mean that it is called again.
+    `extra` are the copies that would have keys of their own.
     """
     tensors = parted.model.tensors
-    tied = {name for layer in layers for name in layer.sources}.intersection(extra)
-    followed = solution.follow_families(parted, placed, tied, set(extra) - tied)
+    followed = list(_follow_layers(solution, parted, placed, layers))
+    followed += solution.follow_families(parted, {*placed, *followed})
+    changed, settled = set(map(parted.original, solution.new)), {*placed, *followed}
+    if unclear := [n for name in extra if name not in settled and (n := parted.original(name)) in changed]:
+        raise Unfit(
+            f"{listed(list(dict.fromkeys(unclear)))}: the graph also reads this where no key speaks for it, "
+            "perhaps as a mere constant; only a run can tell, so use --like"
+        )
     sizes = {tensors[name].size for name in solution.new} - {1}
     loose = [name for name in parted.model.weights if name not in placed and name not in followed]
     if solution.errors or any(tensors[name].size in sizes for name in loose):
@@ -123,3 +142,17 @@ def follow(
 
         followed += Copies(solution, build_graph(parted.model), {*placed, *followed}).follow()
     return followed
+
+
+def _follow_layers(
+    solution: Solution, parted: Parted, placed: Collection[str], layers: Sequence[Layer]
+) -> Iterator[str]:
+    """A layer without keys is one that has all the same tensors, called again."""
+    alike: dict[tuple[str, ...], list[list[str]]] = {}
+    for layer in layers if parted.copies else ():
+        names = [name for entry in layer.tensors.values() for name in entry.sources]
+        alike.setdefault(tuple(map(parted.original, names)), []).append(names)
+    for calls in alike.values():
+        for names in zip(*calls):
+            leaders = [name for name in names if name in placed]
+            yield from (name for name in names if name not in placed and solution.follow(name, leaders))

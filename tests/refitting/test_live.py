@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+from onnx import helper
 from torch import nn
 from torch.nn.utils.parametrizations import weight_norm
 
@@ -13,9 +14,9 @@ from converter import ConfigError, ConversionError, MatchError
 from tests.layers.graphs import assert_close, export, randomised, run
 from tests.lockstep import frameworks
 from tests.lockstep.frameworks import IMAGES
-from tests.refitting.helpers import assert_computes, refitted, state_of, tuned
+from tests.refitting.helpers import assert_computes, refitted, state_of, stored, tuned
 from tests.support import exports
-from tests.support.models import assert_identical
+from tests.support.models import assert_identical, branch, graph_of, model_of
 from tests.support.ports import Net
 from tests.zoo import ARCHITECTURES
 from tests.zoo.export import randomised_source
@@ -112,6 +113,49 @@ def test_a_tuned_value_without_a_place_is_refused_by_name(build, blamed, tmp_pat
     with pytest.raises(ConversionError, match=blamed):
         refitted(source, tuned(model), tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("file", "own"), [("half", "float"), ("half", "half"), ("float", "bfloat16")])
+def test_types_stay_as_they_are(file, own, tmp_path):
+    def build(dtype):
+        layers = nn.Conv1d(6, 4, 3, bias=False), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 3)
+        return getattr(randomised(nn.Sequential(*layers)), dtype)()
+
+    x = getattr(X, file)()
+    source, model = export(build(file), x), tuned(build(own))
+    path = refitted(source, model, tmp_path)[1]
+    assert {array.dtype for array in stored(path).values()} == {x.numpy().dtype}
+    assert_close(run(path, x.numpy()), model.float()(X).detach().numpy(), 1e-2 if file == "half" else 2e-5)
+    model[3].weight.data *= 1e6
+    if file == "half":
+        with pytest.raises(ConversionError, match=r"'3\.weight'.*overflow float16"):
+            refitted(source, model, tmp_path)
+
+
+def test_every_branch_is_folded_and_proved(tmp_path):
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = (nn.Sequential(nn.Conv1d(6, 4, 3), nn.BatchNorm1d(4)) for _ in range(2))
+
+        def forward(self, x, flag):
+            return self.a(x) if flag else self.b(x)
+
+    def graph(name):
+        weights = {f"{name}.w": rng.standard_normal((4, 6, 3), "f"), f"{name}.b": rng.standard_normal(4, "f")}
+        made = graph_of(weights, [helper.make_node("Conv", ["x", *weights], [name])])
+        made.output.append(helper.make_tensor_value_info(name, 1, [2, 4, 4]))
+        return made
+
+    rng = np.random.default_rng(0)
+    proto = model_of(nodes=[branch("if", graph("a"), graph("b"))])
+    proto.graph.input.extend(
+        helper.make_tensor_value_info(*each) for each in [("x", 1, X.shape), ("flag", 9, [])]
+    )
+    proto.graph.output.append(helper.make_tensor_value_info("if_out", 1, [2, 4, 4]))
+    path = refitted(proto.SerializeToString(), model := tuned(Branches()), tmp_path)[1]
+    for flag in (False, True):
+        assert_computes(path, model, X, torch.tensor(flag))
 
 
 def test_a_head_for_training_is_left_out(tmp_path):

@@ -64,6 +64,21 @@ def test_a_layer_that_is_called_twice_is_told_from_its_equal(tmp_path):
     assert_computes(path, model, X)
 
 
+def test_a_repeated_layer_takes_its_own_bias_without_a_run(rng, tmp_path):
+    def network(biases):
+        graph, x = Graph(2, 3), "x"
+        weights = {name: graph.weight(f"{name}.weight", 3, 3) for name in "ab"}
+        for name in "abab":
+            x = graph.node("Gemm", x, weights[name], graph.constant(*biases[name]), transB=1)
+        return graph
+
+    source = network(dict.fromkeys("ab", (np.zeros(3, np.float32), "zeros"))).bytes()
+    apart = network({name: (rng.standard_normal(3, np.float32), f"{name}.bias") for name in "ab"})
+    result, path = refitted(source, ported(apart.bytes(), layout="mlx"), tmp_path, layout="mlx")
+    assert len(result.added) == 1
+    assert_close(run(path, apart.x), apart.run())
+
+
 def shared_with_a_constant(storage):
     """One vector of zeros is a layer's bias, and also the floor of the activation after it."""
     graph = Graph(2, 3, opset=8 if storage == "input" else 17)

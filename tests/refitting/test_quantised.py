@@ -9,7 +9,8 @@ from torch import nn
 
 from converter import ConversionError, MatchError
 from tests.layers.graphs import Graph, assert_close, export, randomised, run
-from tests.refitting.helpers import ported, refitted, state_of, stored, tuned
+from tests.refitting.helpers import assert_computes, ported, refitted, state_of, stored, tuned
+from tests.support.ports import Net
 
 X = torch.randn(1, 3, 64, generator=torch.Generator().manual_seed(0))
 INT8, UINT8 = quantization.QuantType.QInt8, quantization.QuantType.QUInt8
@@ -81,6 +82,18 @@ def test_it_is_as_good_as_the_quantisers_own_result(scheme, route, tmp_path):
     assert ours.std() <= 2 * best.std()
     if scheme == "7 bits":
         assert max(np.abs(a).max() for a in stored(path).values() if a.dtype == np.int8) == 64
+
+
+def test_a_tie_whose_copies_were_quantised_apart(tmp_path):
+    model, tokens = (
+        randomised(Net(lambda m, x: m.words(x) @ m.words.weight.T, words=nn.Embedding(40, 16))),
+        torch.arange(9)[None],
+    )
+    QUANTISERS["int8"](onnx.load_from_string(export(model, tokens)), source := tmp_path / "model.onnx")
+    tuned(model).words.weight.data.neg_()
+    result, path = refitted(source, model, tmp_path)
+    assert_computes(path, model, tokens, tolerance=0.03)
+    assert result.proved
 
 
 def test_floats_that_the_graph_quantises(rng, tmp_path):

@@ -190,6 +190,18 @@ def test_a_value_without_a_place_is_refused_by_name(rng, tmp_path):
         refitted(source, nudged(ported(source, config=config), rng), tmp_path, config=config)
 
 
+def test_a_wide_pattern_lets_no_tuned_value_vanish(tmp_path):
+    x, model = torch.randn(2, 4, 7), randomised(nn.Sequential(nn.Conv1d(4, 6, 3), nn.BatchNorm1d(6)))
+    source, layers = export(model, x), {"conv#0": {"name": "0", "batchnorm": "1", "bias": True}}
+    options = {
+        "config": {"layout": "pytorch", "batchnorm_epsilon": 1e-5, "layers": layers},
+        "allow_missing": "*",
+    }
+    assert_computes(refitted(source, state_of(tuned(model)), tmp_path, **options)[1], model, x)
+    with pytest.raises(converter.MatchError, match=r"(?s)no place.*2\.weight"):
+        refitted(source, state_of(model) | {"2.weight": np.ones(2)}, tmp_path, **options)
+
+
 def test_a_dropped_copy_follows_its_original(rng, tmp_path):
     def compute(m, tokens):
         return m.words(tokens) @ m.words.weight.T
