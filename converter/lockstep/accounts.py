@@ -12,7 +12,7 @@ from converter.errors import MatchError
 from converter.lockstep.choices import Choice
 from converter.lockstep.filling import Filling, Piece, floats, joined, whole
 from converter.lockstep.probe import Probe
-from converter.lockstep.tape import Kind, Tape, upstream
+from converter.lockstep.tape import Kind, Tape, feeding, upstream
 from converter.mapping.match import Match
 from converter.mapping.patterns import is_allowed
 from converter.mapping.plan import Uncalibrated
@@ -63,7 +63,7 @@ class Accounts:
             var.key for var in upstream([*tape.outputs.values(), *guarded]) if var.key is not None
         )
         self._feeding.update(
-            var.key for var in upstream([tape.outputs[place] for place in places]) if var.key is not None
+            var.key for var in feeding([tape.outputs[place] for place in places]) if var.key is not None
         )
         self._exercised |= probe.exercised
         for choice in choices:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from converter.lockstep.replay import pending
-from converter.lockstep.tape import Node, Role, Var
+from converter.lockstep.tape import Node, Role, Var, upstream
 from converter.lockstep.turn import Option, Outcome, Stage, Turn
+from converter.proof.drift import differs, in_order_of
 
 # Where no layer ever confirms them, only the latest choices stay open.
 _MOST_OPEN = 96
@@ -55,6 +56,23 @@ class Choices:
                 self._open.update(dict.fromkeys(node.outputs, self._open_after(node)))
             found |= self._open.get(var, frozenset())
         return {choice for choice in found if choice.closed_at is None}
+
+    def tail_to_blame(self, output: Node) -> set[Node]:
+        """The nodes from the last layer on, if the file's only output comes from that layer alone, and the
+        layer gave its node's output in every element. Empty if earlier choices may be to blame.
+        """
+        stage = self._stage
+        behind = upstream(output.inputs, lambda var: not (var.node and var.node.is_layer))
+        tail = {var.node for var in behind if var.node}
+        layers = [node for node in tail if node.is_layer]
+        if len(stage.probe.outputs) != 1 or len(layers) != 1 or len(self._by_node.get(layers[0], ())) != 1:
+            return set()
+        outcome = self._by_node[layers[0]][0].outcome
+        if not outcome.is_confirmed or len(outcome.claims) != 1:
+            return set()
+        theirs = stage.probe.array(outcome.claims[0].site.node.output)
+        ours = in_order_of(theirs, stage.replay.array(layers[0].output))
+        return set() if ours is None or differs(theirs, ours, stage.locator.tolerance) else tail
 
     def _open_after(self, node: Node) -> frozenset[Choice]:
         every = {choice for var in node.inputs for choice in self._open.get(var, ())}

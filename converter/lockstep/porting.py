@@ -198,7 +198,7 @@ class Porting:
                 self._accounts.note(run.onnx.probe, run.tape, search.choices.made, pairing.values())
                 return filling, pairing
         furthest = max(refusals, key=lambda stuck: stuck.number)
-        furthest.problems += run.misfit
+        furthest.problems += run.misfit and self._runner.paired(run.feed, run.onnx, run.tape).misfit
         raise furthest
 
     def _progress(self, done: int, total: int) -> None:
@@ -241,13 +241,17 @@ class Porting:
 
     def _proved(self, match: Match, proofs: Sequence[_Proof], keep: bool) -> Match:
         with self._live.borrowing(changed_tensors(match)) as loan:
-            for feed, pairing in proofs:
-                self._prove(fresh_feed(self._reference, self._trial, feed, 1), pairing)
+            notes = [
+                note
+                for feed, pairing in proofs
+                for note in self._prove(fresh_feed(self._reference, self._trial, feed, 1), pairing)
+            ]
             loan.is_kept = keep
         self._proofs = proofs
-        return match._replace(proved=True)
+        return match._replace(proved=True, notes=[*match.notes, *dict.fromkeys(notes)])
 
-    def _prove(self, feed: Feed, pairing: Mapping[str, str]) -> None:
+    def _prove(self, feed: Feed, pairing: Mapping[str, str]) -> Sequence[str]:
+        """Gives the proof's notes."""
         result = prove(self._reference, self._live, feed, pairing)
         for other in rescaled_feeds(self._reference, self._trial, feed) if result.unstable else ():
             if result.unstable:
@@ -255,3 +259,4 @@ class Porting:
         if not result:
             _, *lines = str(result).splitlines()
             raise MatchError("\n".join(["every weight found a place, but the proof failed:", *lines]))
+        return result.notes

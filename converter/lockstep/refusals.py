@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
+import numpy as np
+
 from converter.layers import Layer, find_layers
 from converter.lockstep.choices import Choice
 from converter.lockstep.pins import Pins
@@ -20,6 +22,7 @@ from converter.text import collapsed
 
 _FARTHEST = 200
 _MOST_STEPS_SHOWN = 8
+_FEWEST_RATIOS = 8
 _CHECK = "check the activation, padding, pooling, scaling and epsilon there"
 
 
@@ -39,12 +42,24 @@ class Explainer:
             )
             causes = [*self._earlier_settings(doubtful), *self._parting([ours], [theirs])]
             causes = causes or ["it has the right values in another order"]
-            return [f"the output {name!r} differs. Likely cause: {causes[0]}"]
+            return [f"the output {name!r} differs. Likely cause: {causes[0]}", *self._gain(ours, theirs)]
         closest = self._closest(failed)
         near = f" It comes closest to the ONNX node {node_name(closest)}." if closest else ""
         cause = next(self._causes(failed, closest, doubtful))
         layer = self._path(failed.key)
         return [f"the layer {layer!r} has no counterpart in the ONNX model.{near} Likely cause: {cause}"]
+
+    def _gain(self, ours: Var, theirs: Var) -> Iterator[str]:
+        if ours.size != theirs.size or not (
+            ours.is_float and theirs.is_float and ours.size >= _FEWEST_RATIOS
+        ):
+            return
+        with suppress(ReplayError):
+            ratios = self._stage.probe.array(theirs).ravel() / self._stage.replay.array(ours).ravel()
+            gain = float(np.median(np.nan_to_num(ratios)))
+            alike = int(np.isclose(ratios, gain, 1e-2, 0).sum())
+            if gain and abs(gain - 1) > 1e-2 and alike > 0.9 * ours.size:
+                yield f"the ONNX model's is {gain:.4g} times yours in {alike} of {ours.size} elements"
 
     def _path(self, key: str) -> str:
         name = self._stage.filling.slots[key].name

@@ -48,6 +48,7 @@ class Replay:
         self._parameter = parameter
         self._values: dict[Var, Any] = {}
         self._weights: dict[Var, Any] = {}
+        self._pinned: dict[Var, Any] = {}
         self._ages: deque[Var] = deque()
         self._size = 0
 
@@ -68,10 +69,15 @@ class Replay:
             node, [native(given[var]) if var in given else self.value(var) for var in node.inputs]
         )
 
-    def evaluate(self, var: Var, given: Mapping[Var, Array]) -> Array:
-        """A weight's value, with other values for some of those that it is made from."""
+    def evaluate(
+        self,
+        var: Var,
+        given: Mapping[Var, Array],
+        is_remade: Callable[[Var], bool] = lambda var: var.role is Role.WEIGHT,
+    ) -> Array:
+        """Its value, with other values for some of those that it is made from."""
         values = {source: self.tape.native(array) for source, array in given.items()}
-        for node in pending(var, lambda v: v in values or v.role is not Role.WEIGHT):
+        for node in pending(var, lambda v: v in values or not is_remade(v)):
             inputs = [
                 values[source] if source in values else self._uncached(source) for source in node.inputs
             ]
@@ -83,6 +89,11 @@ class Replay:
         for var, result in zip(node.outputs, results):
             self._keep(var, result)
 
+    def pin(self, var: Var, array: Array) -> None:
+        """It has this value, whatever its node would give, until that node is forgotten."""
+        self._drop(var)
+        self._pinned[var] = self.tape.native(array)
+
     def move_to(self, node: Node) -> None:
         self.position, self.reached = node.index, max(self.reached, node.index)
 
@@ -93,6 +104,7 @@ class Replay:
             self._weights.clear()
         for node in nodes:
             for var in node.outputs:
+                self._pinned.pop(var, None)
                 self._drop(var)
 
     def _uncached(self, var: Var) -> Any:
@@ -100,6 +112,8 @@ class Replay:
         return self.value(var) if var.key is None else self.tape.native(self._parameter(var.key))
 
     def _table(self, var: Var) -> dict[Var, Any]:
+        if var in self._pinned:
+            return self._pinned
         return self._weights if var.role is Role.WEIGHT else self._values
 
     def _has(self, var: Var) -> bool:
@@ -111,13 +125,15 @@ class Replay:
         return self._table(var).get(var, var.fixed)
 
     def _keep(self, var: Var, value: Any) -> None:
+        if var in self._pinned:
+            return
         if not self._has(var):
             self._size += var.size
             self._ages.append(var)
         self._table(var)[var] = value
 
     def _drop(self, var: Var) -> None:
-        if self._table(var).pop(var, None) is not None:
+        if var not in self._pinned and self._table(var).pop(var, None) is not None:
             self._size -= var.size
 
     def _trim(self) -> None:

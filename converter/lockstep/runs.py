@@ -13,7 +13,7 @@ from converter.graph import Value
 from converter.lockstep.filling import floats
 from converter.lockstep.probe import Probe
 from converter.lockstep.spots import Map
-from converter.lockstep.tape import Tape, Tracer
+from converter.lockstep.tape import Kind, Tape, Tracer
 from converter.lockstep.ties import tied_replacements
 from converter.proof.failures import run_error
 from converter.proof.inputs import Feed, Trial, candidate_feeds
@@ -36,6 +36,11 @@ class Run(NamedTuple):
     tape: Tape
     pairings: list[dict[str, str]]
     misfit: Sequence[str] = ()
+
+    @property
+    def may_come_to_fit(self) -> bool:
+        """Whether the model's code reads what its layers give, so that its weights may decide shapes."""
+        return any(node.kind is Kind.GUARD and node.inputs[0].depth for node in self.tape.nodes)
 
 
 class Runner:
@@ -62,6 +67,8 @@ class Runner:
                     continue
                 if run.misfit:
                     misfits.append(misfits[0] if misfits else run)
+                    if len(misfits) == 1 and run.may_come_to_fit:
+                        yield run
                 else:
                     has_run = True
                     yield run
@@ -72,7 +79,8 @@ class Runner:
         if not misfits:
             # An error in the user's model says more than onnxruntime's refusal of other inputs.
             raise min(failures, key=lambda failure: isinstance(failure, ModelError))
-        yield misfits[0]
+        if not misfits[0].may_come_to_fit:
+            yield misfits[0]
 
     def probe(self, feed: Feed) -> Map:
         model = self._reference.model

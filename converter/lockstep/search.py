@@ -13,8 +13,9 @@ from converter.lockstep.filling import Pieces
 from converter.lockstep.lookups import lookup_options
 from converter.lockstep.products import product_options
 from converter.lockstep.replay import ReplayError
+from converter.lockstep.restarts import restart
 from converter.lockstep.sites import Family, Site, sites_of
-from converter.lockstep.tape import Kind, Node, Role, Tape, upstream
+from converter.lockstep.tape import Kind, Node, Role, Tape, feeding
 from converter.lockstep.turn import Freedom, Option, Outcome, Stage, Turn
 from converter.lockstep.vectors import guesses, vector_options
 
@@ -58,6 +59,7 @@ class Search:
         self._furthest, self._level, self._tries = -1, 0, 0
         self._problems: list[str] = []
         self._suspects: set[int] = set()
+        self._tail: set[Node] = set()
         self._earliest_changed = 0
         self._is_cut_short = False
 
@@ -80,6 +82,7 @@ class Search:
                 self._follow(stop)
             elif isinstance(stop, str):
                 if not self._agrees(stop):
+                    self._tail = self._tail or self.choices.tail_to_blame(node)
                     number = self._retreat(number, stop, self.choices.open_at(node.inputs))
             elif self._stage.filling.free(stop.weight):
                 choice = self._begin(stop, number)
@@ -91,7 +94,7 @@ class Search:
         nodes, outputs = self._tape.nodes, self._tape.outputs
         guards = [node for node in nodes if node.kind is Kind.GUARD]
         ends = [*(outputs[place] for place in self._places), *(var for node in guards for var in node.inputs)]
-        needed = {var.node for var in upstream(ends)}
+        needed = {var.node for var in feeding(ends)}
         stops: list[Site | Node | str] = []
         for node in nodes:
             if node.kind is Kind.GUARD:
@@ -119,7 +122,9 @@ class Search:
         self._stops = self._list_stops()
 
     def _begin(self, site: Site, number: int) -> Choice:
-        turn = Turn(self._stage, site, number, self._freedom.get(number, Freedom.NONE))
+        freedom = self._freedom.get(number, Freedom.NONE)
+        if restart(turn := Turn(self._stage, site, number, freedom)):
+            turn = Turn(self._stage, site, number, freedom)
         choice = Choice(
             turn, self.choices.open_at(var for var in site.node.inputs if var.role is Role.ACTIVATION)
         )
@@ -188,6 +193,7 @@ class Search:
 
     def _retreat(self, number: int, failed: Turn | str, conflicts: set[Choice]) -> int:
         """Changes the latest choice that the failure may be due to. Gives the last stop that stands."""
+        conflicts = self._within_tail(conflicts)
         is_after_guess = any(choice.outcome.is_blind for choice in conflicts)
         if number > self._furthest and not (is_after_guess and self._problems):
             self._furthest, self._level, self._tries, self._is_cut_short = number, 0, 0, False
@@ -202,7 +208,7 @@ class Search:
             latest.blamed |= conflicts - {latest}
             if self._advance(latest):
                 return latest.turn.number
-            conflicts, number = self.choices.conflicts(latest), latest.turn.number
+            conflicts, number = self._within_tail(self.choices.conflicts(latest)), latest.turn.number
         if self._level == len(_LEVELS):
             raise Stuck(self._furthest, self._problems, self._is_cut_short)
         for suspect in self._suspects:
@@ -212,6 +218,9 @@ class Search:
         start = min(number, self._earliest_changed, *self._suspects)
         self.choices.pop_to(start, self._tape.nodes)
         return start - 1
+
+    def _within_tail(self, choices: set[Choice]) -> set[Choice]:
+        return {choice for choice in choices if not self._tail or choice.turn.site.node in self._tail}
 
 
 def _number(choice: Choice) -> int:

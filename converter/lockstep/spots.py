@@ -128,7 +128,8 @@ class Locator:
         """The ONNX model's values that hold the same numbers."""
         if not self._onnx.index.holds_size(var.size):
             return []
-        return self._onnx.index.find(self._replay.array(var), self.tolerance)
+        array = self._replay.array(var)
+        return [] if array.dtype.kind == "c" else self._onnx.index.find(array, self.tolerance)
 
     def spot(self, var: Var) -> Spot:
         if var.role is not Role.ACTIVATION:

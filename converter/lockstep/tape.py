@@ -30,6 +30,8 @@ class Kind(Enum):
 
 REARRANGING = (Kind.RESHAPE, Kind.TRANSPOSE)
 MOVING = (*REARRANGING, Kind.BROADCAST, Kind.MOVE, Kind.LOOKUP)
+# How many of an operation's first inputs each make its result zero by being zero.
+_FACTORS = {Kind.MULTIPLY: 2, Kind.PRODUCT: 2} | dict.fromkeys((*REARRANGING, Kind.BROADCAST, Kind.DIVIDE), 1)
 
 
 def kinds_by_name(names: Mapping[Kind, str]) -> dict[str, Kind]:
@@ -54,10 +56,11 @@ class Axes(NamedTuple):
 class Var:
     """A value on the tape: a node's output, the parameter `key`, or else `fixed`.
 
-    `depth` counts the layers on the longest way to it.
+    `depth` counts the layers on the longest way to it. It `is_muted` if it is zero whatever the weights,
+    because a factor is noise that was switched off.
     """
 
-    __slots__ = ("shape", "size", "is_float", "role", "node", "key", "fixed", "readers", "depth")
+    __slots__ = ("shape", "size", "is_float", "role", "node", "key", "fixed", "readers", "depth", "is_muted")
 
     def __init__(self, shape: Iterable[int], is_float: bool, role: Role, fixed: Any = None) -> None:
         self.shape: Shape = tuple(shape)
@@ -69,6 +72,7 @@ class Var:
         self.key: str | None = None
         self.readers: list[Node] = []
         self.depth = 0
+        self.is_muted = False
 
 
 class Node:
@@ -123,8 +127,9 @@ class Tape:
         role = Role.ACTIVATION if node.is_layer else max((v.role for v in node.inputs), default=Role.CONSTANT)
         node.outputs = [Var(shape, is_float, role) for shape, is_float in results]
         depth = node.is_layer + max((var.depth for var in node.inputs), default=0)
+        factors = node.inputs[: _FACTORS.get(node.kind, 0)]
         for var in node.outputs:
-            var.node, var.depth = node, depth
+            var.node, var.depth, var.is_muted = node, depth, any(factor.is_muted for factor in factors)
         self._link(node)
         return node.outputs
 
@@ -175,6 +180,11 @@ def upstream(starts: Iterable[Var], passes: Callable[[Var], bool] = lambda _: Tr
             found.update(dict.fromkeys(new))
             waiting += new
     return list(found)
+
+
+def feeding(ends: Iterable[Var]) -> list[Var]:
+    """The values that `ends` depend on, other than through noise that was switched off."""
+    return [var for var in upstream(ends, lambda var: not var.is_muted) if not var.is_muted]
 
 
 def parameters_of(var: Var) -> list[Var]:

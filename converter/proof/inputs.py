@@ -1,9 +1,9 @@
-"""Makes up inputs for an ONNX model, and arranges them for the user's. Nothing is run here."""
+"""Makes up inputs for an ONNX model, and arranges them for the user's."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from itertools import islice, product
+from itertools import count, islice, product
 from types import MappingProxyType
 from typing import Any, NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from converter.graph.feature_maps import looks_channels_last
 from converter.proof.calling import required_inputs
+from converter.proof.footprint import affordable
 from converter.proof.given import Trial, check_trial, given_arrays, known_shapes, typed
 from converter.proof.live import LiveModel
 from converter.proof.reference import Reference
@@ -138,12 +139,17 @@ def _depends_on_range(reference: Reference, trial: Trial) -> bool:
 def _made(
     reference: Reference, trial: Trial, shapes: Mapping[str, Shape], recipe: Recipe, round: int = 0
 ) -> Feed:
-    model, arrays = reference.model, given_arrays(reference.model, trial)
+    model, given = reference.model, given_arrays(reference.model, trial)
     random = np.random.default_rng([trial.seed, round])
-    for value in model.inputs:
-        if value.name not in arrays:
-            arrays[value.name] = typed(model, value, _values(reference, value, shapes, recipe, random))
-    return _arranged({value.name: arrays[value.name] for value in model.inputs}, recipe, reference.is_noisy)
+
+    def array(value: ValueInfo) -> Array:
+        if value.name in given:
+            return given[value.name]
+        return typed(model, value, _values(reference, value, shapes, recipe, random))
+
+    draws = ({value.name: array(value) for value in model.inputs} for _ in count())
+    data = (name for name, role in reference.roles.items() if role.kind in ("data", "index"))
+    return _arranged(affordable(reference, draws, set(data) - set(given)), recipe, reference.is_noisy)
 
 
 def _arranged(arrays: dict[str, Array], recipe: Recipe, is_noisy: bool) -> Feed:
@@ -188,11 +194,11 @@ def _values(
 
 def _indices(rows: int, compared: tuple[int, ...], shape: Shape, random: np.random.Generator) -> Array:
     """As many different ones as there is room for."""
-    count = int(np.prod(shape))
+    size = int(np.prod(shape))
     first = _SPECIAL_TOKENS if rows >= _SMALLEST_VOCABULARY else 0
-    drawn = first + random.choice(rows - first, min(rows - first, count + len(compared)), replace=False)
+    drawn = first + random.choice(rows - first, min(rows - first, size + len(compared)), replace=False)
     plain = drawn[~np.isin(drawn, compared)] if first else drawn
-    return random.permutation(np.resize(plain if plain.size else drawn, count)).reshape(shape)
+    return random.permutation(np.resize(plain if plain.size else drawn, size)).reshape(shape)
 
 
 def _sequence_length(reference: Reference, shapes: Mapping[str, Shape]) -> int:

@@ -27,6 +27,10 @@ _DEVIATIONS, _HALF_DEVIATIONS = 12, 7
 _STAGES = ((3, 0.3, 30), (8, 1, 3), (32, 1, 1))
 # If rounding excuses this share of a typical element, passing would prove nothing.
 _VACUOUS, _HALF_VACUOUS = 0.1, 0.7
+# This many times that share shows after a few runs already.
+_CLEARLY = 3
+# At a cut, rounding may decide this share of the elements, as it decides the phase of a silent frequency.
+_MOST_UNDECIDED = 1 / 3
 _SAMPLE = 1 << 16
 
 
@@ -39,6 +43,9 @@ class Tolerance(NamedTuple):
 
 class Comparison:
     """One output of both models."""
+
+    # Whether a few noisy runs can show that an error is beyond rounding.
+    is_smooth = True
 
     def __init__(
         self, name: str, wanted: Array, got: Array | None, may_move: bool, tolerance: Tolerance
@@ -108,6 +115,16 @@ class Comparison:
         return np.asarray(floor + RTOL * np.maximum(magnitudes, min(_typical(magnitudes), self.scale)))
 
 
+class CutComparison(Comparison):
+    """A value inside both models, of which rounding may make some elements jump."""
+
+    is_smooth = False
+
+    def is_vacuous(self, spread: Array, deviations: float, share: float) -> bool:
+        size = _root_mean_square(self.wanted[np.abs(self.wanted) <= self.scale])
+        return bool(np.mean(deviations * spread > share * size) > _MOST_UNDECIDED)
+
+
 def judge(
     comparisons: Mapping[str, Comparison], measure: Callable[[Mapping[str, Array]], tuple[Precision, Spread]]
 ) -> tuple[list[OutputCheck], bool]:
@@ -124,7 +141,11 @@ def judge(
         spread.extend_to(runs)
         allowed = {name: each.widened(spread.of(name), deviations) for name, each in doubtful.items()}
         excess = {name: each.excess(allowed[name]) for name, each in doubtful.items()}
-        if not safe < max(excess.values()) <= hopeless:
+        worst, is_smooth = max(excess.values()), all(each.is_smooth for each in doubtful.values())
+        is_futile = all(
+            each.is_vacuous(spread.of(name), deviations, _CLEARLY * share) for name, each in doubtful.items()
+        )
+        if worst <= safe or (worst > hopeless and is_smooth) or is_futile:
             break
     is_wrong = False
     for name, each in doubtful.items():

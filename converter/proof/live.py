@@ -61,6 +61,8 @@ class LiveModel(ABC):
     # The path of the member or the method that a call runs, and whether that is all of the model.
     part = ""
     is_whole = True
+    # Whether a run since `build` got zeros for its random numbers, because the reference draws none.
+    was_silenced = False
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -73,7 +75,7 @@ class LiveModel(ABC):
 
     def build(self, feed: Feed) -> None:
         """Get ready for a feed. Some frameworks create their parameters only now. Raises RunError."""
-        self._is_noisy = feed.is_noisy
+        self._is_noisy, self.was_silenced = feed.is_noisy, False
         self._build(feed.ported)
 
     @property
@@ -163,9 +165,15 @@ class LiveModel(ABC):
         """Calls in this block use inference mode, draw the reference's noise, and leave no trace."""
         with ExitStack() as stack:
             self._enter_inference(stack)
-            for owner, name, draw in self._draws() if self._is_noisy else ():
-                stack.enter_context(replaced(owner, name, draw))
+            self._enter_noise(stack)
             yield
+
+    def _enter_noise(self, stack: ExitStack) -> None:
+        for owner, name, draw in self._draws() if self._is_noisy else ():
+            stack.enter_context(replaced(owner, name, draw))
+
+    def _note_silence(self) -> None:
+        self.was_silenced = True
 
     @abstractmethod
     def call(self, tensors: Mapping[str, Any]) -> Any:
@@ -277,9 +285,9 @@ class LiveModel(ABC):
     @abstractmethod
     def _enter_inference(self, stack: ExitStack) -> None: ...
 
-    @abstractmethod
     def _draws(self) -> Iterable[tuple[Any, str, Callable[..., Any]]]:
         """The framework's random functions, each as its owner, its name and what stands in for it."""
+        return ()
 
     @abstractmethod
     def _watching(self, watch: Watcher) -> AbstractContextManager[Any]:

@@ -16,7 +16,7 @@ from converter.graph.writing import Writer
 from converter.proof.rewriting import rewritten
 from converter.tensor import Array
 
-_RANDOM_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike")
+_RANDOM_OPS = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli")
 _PRIME, _SQUARE, _LINEAR = 65521, 28411, 40503
 _OFFSET = 24242
 _NORMAL_WIDTH = 12**0.5
@@ -61,4 +61,6 @@ def _computed(op: Op) -> list[Op]:
         low = settings.get("low", 0.0)
         width = settings.get("high", 1.0) - low
     drawn = add("Reshape", add("Add", add("Mul", unit, float(width)), float(low)), shape)
+    if op.type == "Bernoulli":
+        drawn = add("Less", drawn, add("Cast", op.input(0), to=_FLOAT))
     return add.finish(add("Cast", drawn, to=settings.get("dtype", _FLOAT)))

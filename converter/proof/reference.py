@@ -30,6 +30,7 @@ class Reference:
     Attributes:
         graph: the float graph, with fixed noise in the place of its random operations.
         replaced: other values for some constants. If there are any, the float graph is the reference.
+        is_whole: false for a part of the graph, which starts from values in `replaced`.
     """
 
     def __init__(self, model: Model, graph: FloatGraph) -> None:
@@ -37,6 +38,8 @@ class Reference:
         self.is_noisy = draws_noise(graph)
         self.graph = with_fixed_noise(graph) if self.is_noisy else graph
         self.replaced: dict[Value, Array] = {}
+        self.output_names = [output.name for output in model.outputs]
+        self.is_whole = True
         self._can_open_file = True
         self._file: Any = None
         self._session: Session | None = None
@@ -48,8 +51,14 @@ class Reference:
         return roles_of(self.graph)
 
     @property
+    def starts(self) -> list[Value]:
+        """The values that it is given in the place of computing them."""
+        return [value for value in self.replaced if not value.constant]
+
+    @property
     def runs_the_file(self) -> bool:
-        return self.graph.is_exact and self._can_open_file and not (self.replaced or self.is_noisy)
+        is_changed = bool(self.replaced) or self.is_noisy or not self.is_whole
+        return self.graph.is_exact and self._can_open_file and not is_changed
 
     def run(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """The outputs by name; the parts of a sequence are `name.0` and so on. Raises ModelError."""
@@ -86,12 +95,15 @@ class Reference:
 
     def inner_values(self, feed: Mapping[str, Array]) -> dict[str, Array]:
         """The inputs, and every numeric value of the main graph that depends on them, by name."""
-        computed = dict.fromkeys(self.graph.inputs)
+        return {value.name: array for value, array in self.computed_values(feed).items()}
+
+    def computed_values(self, feed: Mapping[str, Array]) -> dict[Value, Array]:
+        computed = dict.fromkeys([*self.graph.inputs, *self.starts])
         for op in self.graph.main.ops:
             if any(value in computed for value in op.reads()):
                 computed |= dict.fromkeys(value for value in op.outputs if value.name)
         results = self.results(self.session(self.graph, list(computed)), feed)
-        return {value.name: array for value, array in zip(computed, results) if _is_real_array(array)}
+        return {value: array for value, array in zip(computed, results) if _is_real_array(array)}
 
     def close(self) -> None:
         """Free the sessions. Another run makes them anew."""
@@ -108,8 +120,7 @@ class Reference:
 
     def _named(self, results: Sequence[Any]) -> dict[str, Array]:
         arrays: dict[str, Array] = {}
-        for output, value in zip(self.model.outputs, results):
-            name = output.name
+        for name, value in zip(self.output_names, results):
             parts = (
                 {f"{name}.{i}": part for i, part in enumerate(value)}
                 if type(value) is list

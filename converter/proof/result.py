@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from converter.proof.outputs import advice_on_outputs
@@ -37,9 +37,13 @@ class OutputCheck(NamedTuple):
     def relative_error(self) -> float:
         return self.error / self.scale if self.scale else self.error
 
-    def __str__(self) -> str:
+    @property
+    def finding(self) -> str:
         figures = f"error {self.error:.1e} ({self.relative_error:.1e} relative), allowed {self.allowed:.1e}"
-        return f"output {self.name!r} {list(self.shape)}: {self.problem or figures}"
+        return f"{list(self.shape)}: {self.problem or figures}"
+
+    def __str__(self) -> str:
+        return f"output {self.name!r} {self.finding}"
 
 
 class Divergence(NamedTuple):
@@ -54,6 +58,8 @@ class Verification(NamedTuple):
     """True if every output is within its tolerance. `inputs` has the shapes that the port was given.
 
     `unstable` says that on these inputs, rounding alone moves the ONNX model too far for a verdict.
+    `cuts` are the checks of inner values, if the models were compared in stretches. `notes` say what a match
+    does not cover.
     """
 
     outputs: list[OutputCheck]
@@ -62,9 +68,11 @@ class Verification(NamedTuple):
     rtol: float
     divergence: Divergence | None = None
     unstable: bool = False
+    cuts: Sequence[OutputCheck] = ()
+    notes: Sequence[str] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.outputs) and all(output.passed for output in self.outputs)
+        return bool(self.outputs) and all(check.passed for check in (*self.outputs, *self.cuts))
 
     @property
     def only_lacks_outputs(self) -> bool:
@@ -79,7 +87,9 @@ class Verification(NamedTuple):
     def _lines(self) -> Iterator[str]:
         yield "The port matches the ONNX model." if self else "The port does not match the ONNX model."
         yield from (f"  input {name!r} {list(shape)}" for name, shape in self.inputs.items())
+        yield from (f"  {cut.name} {cut.finding}" for cut in self.cuts)
         yield from (f"  {output}" for output in self.outputs)
+        yield from self.notes
         if self.unstable:
             yield "On these inputs, rounding alone changes the ONNX model's output by more than is allowed."
             yield "Give it inputs in the range that it was trained on, with --inputs."
@@ -91,7 +101,7 @@ class Verification(NamedTuple):
             counterpart = f" (ONNX node {node!r})" if node else ""
             yield f"First layer to diverge: {path or '(the model itself)'}{counterpart}"
             yield f"Likely cause: {cause}"
-            if all(output.relative_error < _SMALL_ERROR for output in self.outputs):
+            if all(check.relative_error < _SMALL_ERROR for check in (*self.outputs, *self.cuts)):
                 yield "The error is small. If the inputs were noise, try real ones first, with --inputs."
         elif not self:
             yield "No layer could be blamed. Check the steps after the last, and the order of the outputs."

@@ -33,6 +33,7 @@ _NOT_FLOAT = {
     *("Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression", "IsNaN", "IsInf", "Multinomial"),
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "CastLike"),
 }
+_FOURIER = 16 * FLOAT32
 _FLOAT_CODES = (1, 10, 11, 16)
 
 
@@ -79,7 +80,8 @@ class _Injector:
         self._precision, self._shapes = precision, shapes
         declared = zip(reference.graph.inputs, reference.model.inputs)
         self._floats = {value for value, info in declared if info.dtype and info.dtype.is_float}
-        self._rounded: set[Value] = set()
+        self._rounded = set(reference.starts)
+        self._floats |= self._rounded
         self._seeds = 0
 
     def __call__(self, op: Op) -> list[Op]:
@@ -136,6 +138,11 @@ class _Injector:
             kind == "LayerNormalization" and op.attributes.get("axis", -1) < 0
         ):
             results[0] = add("Add", results[0], self._error_of_statistics(add, op, summing))
+        if kind == "STFT":
+            # Every bin has an error of its frame's size, even a part that is zero in exact arithmetic.
+            size = add("ReduceMax", add("Abs", results[0]), axes=(2, 3))
+            error = add("Mul", size, self._around(add, results[0], 0, _FOURIER))
+            results[0] = add("Add", results[0], error)
         if kind == "Softmax":
             # One sum divides a whole row.
             row = add(

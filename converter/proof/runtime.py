@@ -84,6 +84,8 @@ def _options() -> Any:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
+    # In this order a value's shape is read at once, so asking for it does not keep the value in memory.
+    options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
     options.add_session_config_entry("session.disable_prepacking", "1")
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return options

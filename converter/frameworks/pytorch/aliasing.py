@@ -65,7 +65,7 @@ class AliasingRecorder(Recorder):
 
     def var_of(self, array: Any) -> Var:
         var, history = super().var_of(array), self._known_history(array)
-        if var.role is Role.CONSTANT:
+        if var.role is Role.CONSTANT and var.node is None:
             self._history(array).constants.append(var)
         seen = history.seen.get(id(array), 0) if history and super().knows(array) else 0
         if not history or not (missed := history.writes[seen:]):
@@ -79,6 +79,12 @@ class AliasingRecorder(Recorder):
                 Node("write", Kind.MOVE, lambda *given: [overlay(windows, own, given)], values), [array]
             )
         return super().var_of(array)
+
+    def mute(self, tensor: Any) -> None:
+        """It holds zeros in the place of noise."""
+        var = Var(tensor.shape, True, Role.CONSTANT, self._constant(tensor))
+        var.is_muted = True
+        self.bind(tensor, var)
 
     def will_write(self, tensor: Any) -> None:
         """The constants on the tape that share its memory keep their present values."""

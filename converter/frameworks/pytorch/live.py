@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,7 +15,7 @@ from torch import nn
 from converter.errors import ConfigError, ConversionError
 from converter.frameworks.convs import geometry, named_padding
 from converter.frameworks.pytorch import conventions
-from converter.frameworks.pytorch.draws import DRAWS
+from converter.frameworks.pytorch.draws import standing_in
 from converter.frameworks.pytorch.precision import full_precision
 from converter.layers.layer import CONVS
 from converter.mapping.target import Module
@@ -154,8 +154,8 @@ class PyTorchModel(LiveModel):
                 stack.enter_context(_attributes_kept(module))
             module.training = False
 
-    def _draws(self) -> Iterable[tuple[Any, str, Callable[..., Any]]]:
-        return DRAWS
+    def _enter_noise(self, stack: ExitStack) -> None:
+        stack.enter_context(standing_in(self.model.modules(), self._is_noisy, self._note_silence))
 
     @contextmanager
     def _watching(self, watch: Watcher) -> Iterator[None]:

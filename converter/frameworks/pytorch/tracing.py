@@ -13,6 +13,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from converter.frameworks.pytorch.aliasing import AliasingRecorder, overlay, window
+from converter.frameworks.pytorch.draws import take_silence
 from converter.frameworks.pytorch.splitting import SPLITS
 from converter.lockstep.recording import arrays_in, guard, matmul_axes, replaying
 from converter.lockstep.tape import Axes, Kind, Node, Role, Tape, kinds_by_name
@@ -136,6 +137,8 @@ class _Recording(TorchDispatchMode):  # type: ignore[misc]
             for at, key in written
             for t in arrays_in(args[at] if at < len(args) else kwargs.get(key), _is_tensor)
         ]
+        for tensor in filter(take_silence, tensors):
+            recorder.mute(tensor)
         is_recorded = name not in _SHAPE_READERS and any(map(recorder.knows, tensors))
         inputs = [recorder.var_of(tensor) for tensor in tensors] if is_recorded else []
         for tensor in changed:
