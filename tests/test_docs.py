@@ -22,6 +22,8 @@ from tests.support import exports
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# The page on voices needs other people's packages, and has tests of its own.
+RUN_HERE = [page for page in PAGES if page.name != "voices.md"]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # These need a cluster, the network or a plugin, and have tests of their own.
 ELSEWHERE = ("--scheduler", "hf://", ".flat", "--format flat")
@@ -92,7 +94,7 @@ def prepare(page):
             Path("jobs.yaml").write_text(code)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in RUN_HERE if blocks(page)], ids=lambda page: page.name)
 def test_the_commands_and_snippets_run(page, workspace):
     prepare(page)
     names = {}

@@ -12,19 +12,12 @@ import transformers
 from safetensors.torch import load_file
 
 import converter
-from converter import hub
 from converter.cli import main
+from tests.support.downloads import downloaded
 from tests.support.models import SHARED_MODELS
 
 DOCS = Path(__file__).parents[2] / "docs"
 GENAI = [path for path in SHARED_MODELS if path.parent.name == "genai_llama" or path.stem == "ort_nbits"]
-
-
-def downloaded(address):
-    try:
-        return hub.download(hub.parse(address))
-    except converter.WeightportError as error:
-        pytest.skip(str(error))
 
 
 def run_the_command_of(page):
