@@ -33,6 +33,8 @@ _NOT_FLOAT = {
     *("Shape", "Size", "ArgMax", "ArgMin", "NonZero", "NonMaxSuppression", "IsNaN", "IsInf", "Multinomial"),
     *("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual", "CastLike"),
 }
+# Sums of whole numbers, such as a voice's durations, are exact.
+_WHOLE = {"Floor", "Ceil", "Round"}
 _FOURIER = 16 * FLOAT32
 _FLOAT_CODES = (1, 10, 11, 16)
 
@@ -183,4 +185,4 @@ class _Injector:
 def _gives_floats(op: Op) -> bool:
     if op.type == "Cast":
         return op.attributes.get("to") in _FLOAT_CODES
-    return op.type not in _NOT_FLOAT and "Sequence" not in op.type
+    return op.type not in _NOT_FLOAT | _WHOLE and "Sequence" not in op.type

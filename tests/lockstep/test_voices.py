@@ -201,3 +201,14 @@ def test_made_up_values_that_decide_a_length_are_kept_cheap(monkeypatch):
     assert max(lengths()) > 2000
     monkeypatch.setattr(footprint, "_MOST_ELEMENTS", 1800)
     assert max(lengths()) <= 1800
+
+
+def test_a_sum_of_whole_durations_does_not_count_as_rounded():
+    def stretch(self, x):
+        ends = self.duration(x).exp().ceil().cumsum(0)
+        held = (torch.arange(30) < ends).float().T @ x
+        return nn.functional.layer_norm(self.out(held) + 1000, [64])
+
+    export = Export(Net(stretch, duration=nn.Linear(2, 1), out=nn.Linear(2, 64)), (8, 2), opset_version=14)
+    result = converter.verify(export.data, copy.deepcopy(export.source))
+    assert result and result.outputs[0].relative_error > 1e-5
