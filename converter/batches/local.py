@@ -17,7 +17,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from converter.batches.job import Job, JobResult, Listener, failure
-from converter.pipeline.staging import signals_deferred
+from converter.interrupts import signals_deferred
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from converter.batches.worker import serve; serve()"
 _ATTEMPTS = 2

@@ -15,9 +15,9 @@ from typing import NamedTuple, TypeAlias
 
 from converter import hub
 from converter.errors import OutputError
+from converter.interrupts import signals_deferred
 from converter.pipeline.locking import flush_to_disk
 from converter.pipeline.shards import SPARE_PREFIX
-from converter.pipeline.staging import signals_deferred
 from converter.writers.shard_index import INDEX_SUFFIX, ShardIndex
 
 FOLDER = ".weightport"

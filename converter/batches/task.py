@@ -19,8 +19,9 @@ from converter.batches.options import ConfigText
 from converter.batches.recipe import Recipe
 from converter.batches.records import Record
 from converter.errors import ModelError, OutputError, WeightportError
+from converter.interrupts import signals_deferred
 from converter.pipeline import shards
-from converter.pipeline.staging import check_replaceable, signals_deferred, staging_folder
+from converter.pipeline.staging import check_replaceable, staging_folder
 from converter.pipeline.stream import Progress
 from converter.reader import Model
 from converter.tensor.origins import Watch

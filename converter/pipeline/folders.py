@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 from converter.errors import OutputError
+from converter.interrupts import signals_deferred
 from converter.mapping.plan import Plan
 from converter.pipeline import shards
 from converter.pipeline.run import Output
-from converter.pipeline.staging import check_replaceable, prepare_to_replace, signals_deferred, staging_folder
+from converter.pipeline.staging import check_replaceable, prepare_to_replace, staging_folder
 from converter.pipeline.stream import Progress
 from converter.writers import Writer
 

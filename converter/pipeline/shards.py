@@ -7,7 +7,8 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from converter.pipeline.staging import move, prepare_to_replace, signals_deferred
+from converter.interrupts import signals_deferred
+from converter.pipeline.staging import move, prepare_to_replace
 from converter.tensor import Tensor
 from converter.tensor.origins import settle_watched
 from converter.writers.shard_index import INDEX_SUFFIX, ShardIndex

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import errno
 import os
-import signal
 import stat
 import sys
 from collections.abc import Iterable, Iterator
@@ -16,11 +15,11 @@ from contextlib import contextmanager, suppress
 from zlib import crc32
 
 from converter.errors import OutputError
+from converter.interrupts import signals_deferred
 from converter.pipeline import locking
 from converter.tensor.origins import settle_watched
 
 _LOCK = ".weightport-lock"
-_STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def check_replaceable(paths: Iterable[str], inputs: Iterable[str], force: bool) -> None:
@@ -147,24 +146,6 @@ def _send(path: str, text: str) -> None:
             file.write(text)
     except OSError as error:
         raise OutputError(f"{path}: cannot be written: {error.strerror}") from error
-
-
-@contextmanager
-def signals_deferred() -> Iterator[None]:
-    """Hold back Ctrl-C and SIGTERM over a few quick steps that belong together."""
-    received: list[int] = []
-    previous = {}
-    with suppress(ValueError):  # Only the main thread handles signals.
-        for number in _STOP_SIGNALS:
-            if signal.getsignal(number) is not None:
-                previous[number] = signal.signal(number, lambda caught, _: received.append(caught))
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-        if received:
-            signal.raise_signal(received[0])
 
 
 @contextmanager

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import os
+from _thread import LockType, allocate_lock
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Self, TypeAlias
 
+from converter.interrupts import start_thread
 from converter.tensor import Piece, Stored, Tensor
 from converter.tensor.base import piece_bytes
 
 if TYPE_CHECKING:
-    from concurrent.futures import Future, ThreadPoolExecutor
+    from threading import Thread
 
 # Called with the bytes done and the bytes in all.
 Progress: TypeAlias = Callable[[int, int], object]
@@ -27,20 +29,69 @@ _NOTHING = memoryview(b"")
 
 
 class _Job:
-    """A piece on its way to the writer. Until `future` is done, `piece` is still work."""
+    """A piece on its way to the writer. If it is shared, whichever thread comes first does its work."""
 
-    __slots__ = ("name", "piece", "load", "future")
+    __slots__ = ("name", "piece", "load", "untaken", "working")
 
     def __init__(self, name: str, piece: Piece, load: int) -> None:
-        self.name, self.piece, self.load = name, piece, load
-        self.future: Future[memoryview] | None = None
+        self.name, self.load = name, load
+        self.piece: Piece | Exception = piece
+        self.untaken: list[Piece] = []
+        self.working: LockType | None = None
 
-    def take_back(self) -> bool:
+    def share(self, piece: Piece) -> None:
+        self.untaken, self.working = [piece], allocate_lock()
+        self.working.acquire()
+
+    def attempt(self) -> bool:
         """Do the work in this thread, if no other has started on it."""
-        if self.future is None or not self.future.cancel():
+        try:
+            work = self.untaken.pop()
+        except IndexError:
             return False
-        self.piece, self.future = piece_bytes(self.piece), None
+        try:
+            self.piece = piece_bytes(work)
+        except Exception as error:
+            self.piece = error
+        finally:
+            assert self.working
+            self.working.release()
         return True
+
+    def block(self) -> memoryview:
+        if self.working:
+            self.working.acquire()
+        if isinstance(self.piece, Exception):
+            raise self.piece
+        return piece_bytes(self.piece)
+
+
+class _Helpers:
+    """The threads that work ahead. `converter.interrupts` says why this is no ThreadPoolExecutor."""
+
+    def __init__(self) -> None:
+        from queue import SimpleQueue
+
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._threads: list[Thread] = []
+        self._is_stopped = False
+
+    def offer(self, job: _Job) -> None:
+        self._jobs.put(job)
+        if len(self._threads) < _THREADS:
+            start_thread(self._work, self._threads)
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def _work(self) -> None:
+        while (job := self._jobs.get()) and not self._is_stopped:
+            job.attempt()
+            del job  # An idle thread must not hold a block.
 
 
 class FileContents:
@@ -57,7 +108,7 @@ class FileContents:
         self.metadata = metadata
         self.group_attributes = group_attributes
         self._advance = advance
-        self._pool: ThreadPoolExecutor | None = None
+        self._helpers: _Helpers | None = None
 
     def stream(self, names: Iterable[str] | None = None) -> Iterator[tuple[str, memoryview]]:
         blocks = self._read_ahead(self.tensors if names is None else names)
@@ -78,26 +129,21 @@ class FileContents:
                 queue.append(job := _Job(name, piece, own_load))
                 load += own_load
                 if own_load > 1 and callable(piece):
-                    job.future = self._submit(piece)
-                while queue and (load >= _MOST_LOAD or queue[0].future is None):
+                    job.share(piece)
+                    self._helpers = self._helpers or _Helpers()
+                    self._helpers.offer(job)
+                while queue and (load >= _MOST_LOAD or queue[0].working is None):
                     load -= queue[0].load
                     yield _next_block(queue)
         while queue:
             yield _next_block(queue)
 
-    def _submit(self, piece: Piece) -> Future[memoryview]:
-        if self._pool is None:
-            from concurrent.futures import ThreadPoolExecutor
-
-            self._pool = ThreadPoolExecutor(_THREADS)
-        return self._pool.submit(piece_bytes, piece)
-
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
+        if self._helpers is not None:
+            self._helpers.stop()
 
 
 def _load_of(tensor: Tensor) -> int:
@@ -109,10 +155,10 @@ def _load_of(tensor: Tensor) -> int:
 
 def _next_block(queue: deque[_Job]) -> tuple[str, memoryview]:
     first = queue[0]
-    while first.future and not first.future.done() and any(job.take_back() for job in queue):
+    while first.working and first.working.locked() and any(map(_Job.attempt, queue)):
         pass
     queue.popleft()
-    return first.name, first.future.result() if first.future else piece_bytes(first.piece)
+    return first.name, first.block()
 
 
 def _counted(

@@ -9,14 +9,9 @@ from functools import cached_property
 from itertools import accumulate
 
 from converter.errors import ConversionError, OutputError
+from converter.interrupts import signals_deferred
 from converter.paths import as_text, native
-from converter.pipeline.staging import (
-    check_replaceable,
-    move,
-    prepare_to_replace,
-    signals_deferred,
-    staging_folder,
-)
+from converter.pipeline.staging import check_replaceable, move, prepare_to_replace, staging_folder
 from converter.pipeline.stream import FileContents, Progress
 from converter.reader import Model
 from converter.reader.wire import Message

@@ -10,10 +10,12 @@ import ctypes
 import io
 import mmap
 import os
-import threading
 from contextlib import suppress
 from queue import SimpleQueue
+from threading import Thread
 from typing import Any
+
+from converter.interrupts import start_thread
 
 # Faults the pages in, and reports a full disk as an error and not as SIGBUS. Linux has it from 5.14.
 _MADV_POPULATE_WRITE = 23
@@ -28,10 +30,13 @@ class TwoCoreFile(io.BufferedWriter):
     def __init__(self, raw: io.FileIO, buffer_size: int) -> None:
         super().__init__(raw, buffer_size)
         self._waiting: SimpleQueue[tuple[memoryview, int] | None] = SimpleQueue()
-        self._room = threading.Semaphore(_MOST_WAITING)
+        # Holds one item for each block that may still wait.
+        self._room: SimpleQueue[None] = SimpleQueue()
+        for _ in range(_MOST_WAITING):
+            self._room.put(None)
         self._can_map = True
         self._error: OSError | None = None
-        self._thread: threading.Thread | None = None
+        self._threads: list[Thread] = []
 
     def write(self, block: Any) -> int:
         # Computed blocks keep the other core busy already.
@@ -40,20 +45,18 @@ class TwoCoreFile(io.BufferedWriter):
         if self._error:
             raise self._error
         offset = self.seek(len(block), os.SEEK_CUR) - len(block)
-        if self._room.acquire(blocking=False) or (
-            not self._fill_mapping(block, offset) and self._room.acquire()
-        ):
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._write_waiting, daemon=True)
-                self._thread.start()
+        if not (self._room.empty() and self._fill_mapping(block, offset)):
+            if not self._threads:
+                start_thread(self._write_waiting, self._threads)
+            self._room.get()
             self._waiting.put((block, offset))
         return len(block)
 
     def close(self) -> None:
         try:
             self._waiting.put(None)
-            if self._thread is not None and self._thread.is_alive():
-                self._thread.join()
+            for thread in self._threads:
+                thread.join()
         finally:
             super().close()
         error, self._error = self._error, None
@@ -85,7 +88,7 @@ class TwoCoreFile(io.BufferedWriter):
                 self._error = error
             except ValueError:  # A second Ctrl-C has closed the file.
                 return
-            self._room.release()
+            self._room.put(None)
 
 
 def _populate(pages: mmap.mmap) -> bool:
