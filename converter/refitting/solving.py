@@ -53,7 +53,7 @@ class Solution:
 
         That is not so for a tensor of one value, which may have been merged with a mere constant.
         """
-        followed = []
+        followed: list[str] = []
         for original, family in parted.families().items():
             leaders = [name for name in family if name in placed]
             if len(leaders) < len(family) and not is_uniform(self.model.tensors[original]):

@@ -153,6 +153,6 @@ def _follow_layers(
         names = [name for entry in layer.tensors.values() for name in entry.sources]
         alike.setdefault(tuple(map(parted.original, names)), []).append(names)
     for calls in alike.values():
-        for names in zip(*calls):
-            leaders = [name for name in names if name in placed]
-            yield from (name for name in names if name not in placed and solution.follow(name, leaders))
+        for family in zip(*calls):
+            leaders = [name for name in family if name in placed]
+            yield from (name for name in family if name not in placed and solution.follow(name, leaders))
