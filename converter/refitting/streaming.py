@@ -1,15 +1,19 @@
-"""Meets goals whose steps only move elements, one for one, without ever holding a tensor."""
+"""Meets goals whose steps can be undone element by element, without ever holding a tensor."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from math import inf, prod
 from typing import NamedTuple
 
 from converter.refitting.comparing import are_same
 from converter.refitting.goals import Fold, Goal, is_met
-from converter.tensor import Entry, Tensor, ops
+from converter.tensor import DTYPES, Entry, Piece, Step, Streamed, Tensor, cursor, ops, steps
 
 _MOVES = ("transpose", "reshape", "flip", "cast", "concat", "slice")
+_OPPOSITES = {"add": "subtract", "subtract": "add", "scale": "divide", "divide": "scale"}
+# A smaller tensor is solved in memory, where its untouched elements keep their last digit.
+_LARGE_ELEMENTS = 1 << 20
 
 
 class _Share(NamedTuple):
@@ -29,7 +33,7 @@ def streamed(group: Sequence[Goal | Fold], stored: Mapping[str, Tensor]) -> dict
         and not goal.entry.history
     ):
         return {goal.entry.sources[0]: goal.wanted}
-    if not all(_only_moves(each.entry) for each in group):
+    if not all(_can_stream(each.entry, stored) for each in group):
         return None
     goals = [each for each in group if isinstance(each, Goal)]
     # What was not tuned keeps the digits that the port's cast dropped.
@@ -43,9 +47,18 @@ def streamed(group: Sequence[Goal | Fold], stored: Mapping[str, Tensor]) -> dict
     return found
 
 
-def _only_moves(entry: Entry) -> bool:
-    steps = entry.history
-    return bool(entry.sources) and all(s.op in _MOVES and all(map(_only_moves, s.operands())) for s in steps)
+def _can_stream(entry: Entry, stored: Mapping[str, Tensor]) -> bool:
+    def is_plain(step: Step) -> bool:
+        if step.op in _OPPOSITES:
+            is_large = entry.tensor.size > _LARGE_ELEMENTS and stored[entry.sources[0]].dtype.is_float
+            return is_large and isinstance(step.argument, float) and 0 < abs(step.argument) < inf
+        return step.op in _MOVES and all(_can_stream(part, stored) for part in step.operands())
+
+    return bool(entry.sources) and all(map(is_plain, entry.history))
+
+
+def _wide(tensor: Tensor) -> Entry:
+    return Entry(ops.cast(tensor, DTYPES["float32"]) if tensor.dtype.bits < 32 else tensor, ())
 
 
 def _moved(entry: Entry, stored: Mapping[str, Tensor], count: int | None = None) -> Tensor:
@@ -60,12 +73,8 @@ def _moved(entry: Entry, stored: Mapping[str, Tensor], count: int | None = None)
 def _folded(fold: Fold, tensors: Mapping[str, Tensor]) -> Tensor:
     import numpy as np
 
-    from converter.tensor import DTYPES, steps
-
     scale, shift = (steps.from_array(np.asarray(each, np.float64)) for each in (fold.scale, fold.shift))
-    before = _moved(fold.entry, tensors)
-    wide = Entry(ops.cast(before, DTYPES["float32"]) if before.dtype.bits < 32 else before, ())
-    return steps.add(steps.scale(wide, scale), shift).tensor
+    return steps.add(steps.scale(_wide(_moved(fold.entry, tensors)), scale), shift).tensor
 
 
 def _moved_back(shares: list[_Share], stored: Mapping[str, Tensor]) -> dict[str, Tensor] | None:
@@ -84,6 +93,8 @@ def _moved_back(shares: list[_Share], stored: Mapping[str, Tensor]) -> dict[str,
         (op, argument, *_), before = entry.history[count - 1], _moved(entry, stored, count - 1)
         if op == "transpose":
             wanted = ops.transpose(wanted, sorted(range(wanted.ndim), key=argument.__getitem__))
+        elif op in _OPPOSITES:
+            wanted = steps.BINARY[_OPPOSITES[op]](_wide(wanted), argument).tensor
         elif op == "flip":
             wanted = ops.flip(wanted, argument)
         elif op == "reshape":
@@ -113,4 +124,18 @@ def _tiled(parts: Mapping[range, Tensor], whole: Tensor, axis: int) -> Tensor | 
     if [rows.start for rows in order] + [whole.shape[axis]] != [0] + [rows.stop for rows in order]:
         return None
     widest = max((part.dtype for part in parts.values()), key=lambda dtype: dtype.bits)
-    return ops.concat([ops.cast(parts[rows], widest) for rows in order], axis)
+    tensors = [ops.cast(parts[rows], widest) for rows in order]
+    joined, count = ops.concat(tensors, axis), prod(whole.shape[:axis])
+
+    def bands() -> Iterator[Piece]:
+        import numpy as np
+
+        readers = [(cursor.Cursor(tensor), tensor.size // count) for tensor in tensors if tensor.size]
+        height = max(cursor.RUN_ELEMENTS * count // joined.size, 1)
+        for rows in (min(height, count - start) for start in range(0, count, height)):
+            band = np.concatenate(
+                [reader.take(rows * width).reshape(rows, -1) for reader, width in readers], 1
+            )
+            yield band.ravel().view(np.uint8).data
+
+    return Streamed(joined.shape, widest, bands) if count > 1 and joined.size else joined

@@ -43,22 +43,30 @@ def random_ops(rng, shape):
     return ops, functions
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_rules_are_undone(seed, tmp_path):
+@pytest.mark.parametrize("seed", range(80))
+def test_random_rules_are_undone(seed, tmp_path, monkeypatch, request):
+    if seed % 2:
+        request.getfixturevalue("small_blocks")
+        monkeypatch.setattr("converter.refitting.streaming._LARGE_ELEMENTS", 0)
+        monkeypatch.setattr("converter.refitting.spool._MEMORY_BYTES", 0)
     rng = np.random.default_rng(seed)
     old, new = ({name: rng.uniform(0.5, 2, (4, 3, 6)).astype("float32") for name in "abc"} for _ in range(2))
     axis = int(rng.integers(3))
     (first, joined), (second, cut) = (
         random_ops(rng, np.concatenate([old["a"]] * 2, axis).shape),
-        random_ops(rng, (2, 3, 6)),
+        random_ops(rng, (4, 3, 3)),
     )
     rules = [
         {"from": ["a", "b"], "concat": {"axis": axis}, "to": "ab", "ops": first},
-        {"from": "c", "split": {"axis": 0}, "to": ["c0", "c1"], "ops": second},
+        {"from": "c", "split": {"axis": 2}, "to": ["c0", "c1"], "ops": second},
     ]
     source, config = model_bytes(old), {"rules": rules}
     assert refitted(source, ported(source, config=config), tmp_path, config=config)[1].read_bytes() == source
-    given = {"ab": np.concatenate([new["a"], new["b"]], axis), "c0": new["c"][:2], "c1": new["c"][2:]}
+    given = {
+        "ab": np.concatenate([new["a"], new["b"]], axis),
+        "c0": new["c"][..., :3],
+        "c1": new["c"][..., 3:],
+    }
     for key in given:
         for function in joined if key == "ab" else cut:
             given[key] = function(given[key].astype("float64"))
