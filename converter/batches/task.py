@@ -20,8 +20,8 @@ from converter.batches.recipe import Recipe
 from converter.batches.records import Record
 from converter.errors import ModelError, OutputError, WeightportError
 from converter.interrupts import signals_deferred
-from converter.pipeline import shards
-from converter.pipeline.staging import check_replaceable, staging_folder
+from converter.pipeline import shards, staging
+from converter.pipeline.staging import check_replaceable
 from converter.pipeline.stream import Progress
 from converter.reader import Model
 from converter.tensor.origins import Watch
@@ -214,22 +214,9 @@ def _workshop(job: Job) -> Iterator[str]:
     inside = os.path.join(os.path.realpath(job.folder), "")
     if not os.path.join(os.path.realpath(os.path.dirname(job.output)), "").startswith(inside):
         raise OutputError(f"{job.output}: a link leads this path out of the output folder")
-    with staging_folder(job.output) as folder:
-        workshop = folder + ".batch"
-        _remove(workshop)
-        try:
-            yield workshop
-        finally:
-            with signals_deferred():
-                _remove(workshop)
+    with staging.workshop(job.output) as folder:
+        if os.path.isdir(stale := folder + ".batch"):  # Left by a killed run of version 0.1.
+            from shutil import rmtree
 
-
-def _remove(folder: str) -> None:
-    try:
-        os.rmdir(folder)
-    except FileNotFoundError:
-        pass
-    except OSError:
-        from shutil import rmtree
-
-        rmtree(folder)
+            rmtree(stale)
+        yield folder

@@ -12,6 +12,7 @@ import stat
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from zlib import crc32
 
 from converter.errors import OutputError
@@ -20,6 +21,7 @@ from converter.pipeline import locking
 from converter.tensor.origins import settle_watched
 
 _LOCK = ".weightport-lock"
+_workshop: ContextVar[str | None] = ContextVar("workshop", default=None)
 
 
 def check_replaceable(paths: Iterable[str], inputs: Iterable[str], force: bool) -> None:
@@ -41,6 +43,9 @@ def check_replaceable(paths: Iterable[str], inputs: Iterable[str], force: bool) 
 def staging_folder(output: str) -> Iterator[str]:
     """An empty folder for this output's files. A second run to the same output waits for the first."""
     parent, name = os.path.split(_followed(output))
+    if parent == _workshop.get():
+        yield parent
+        return
     encoded = os.fsencode(name)
     folder = os.path.join(parent, f".{name if len(encoded) < 200 else crc32(encoded)}.partial")
     try:
@@ -51,6 +56,17 @@ def staging_folder(output: str) -> Iterator[str]:
     except OSError as error:
         cause = os.strerror(error.errno) if error.errno else str(error)
         raise OutputError(f"{output}: cannot be written: {cause}") from error
+
+
+@contextmanager
+def workshop(output: str) -> Iterator[str]:
+    """As `staging_folder`. An output inside it is written in place, since no one else can see it there."""
+    with staging_folder(output) as folder:
+        token = _workshop.set(folder)
+        try:
+            yield folder
+        finally:
+            _workshop.reset(token)
 
 
 def publish(staged: str, path: str) -> None:

@@ -117,12 +117,21 @@ class FileContents:
     def _read_ahead(self, names: Iterable[str]) -> Iterator[tuple[str, memoryview]]:
         tensors = self.tensors
         queue: deque[_Job] = deque()
-        load = 0
+        load = near = far = 0
+        file, memory = None, _NOTHING
         for name in names:
             tensor = tensors[name]
             if not queue and type(tensor) is Stored:
+                start = tensor.offset
+                stop = start + tensor.size * tensor.dtype.itemsize
+                if tensor.file is file and near <= start and stop <= far:
+                    yield name, memory[start:stop]
+                    continue
                 for block in tensor.pieces():
                     yield name, block
+                # Small tensors that follow closely are counted as read with the first that does not.
+                file, near, far = tensor.file, stop, stop + _SMALL_BYTES
+                memory = file.memory
                 continue
             own_load = _load_of(tensor)
             for piece in tensor.pieces() if tensor.size else (_NOTHING,):

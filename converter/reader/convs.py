@@ -70,7 +70,8 @@ def conv_attributes(op_type: str, stated: Mapping[str, Any], weight_shape: Shape
 def find_convs(graph: Graph, outer: tuple[Graph, ...] = ()) -> Iterator[Conv]:
     scopes = (graph, *outer)
     for node in graph.nodes:
-        if (position := CONV_WEIGHT_INPUT.get(node.op_type)) is not None:
+        if node.op_type in CONV_WEIGHT_INPUT:
+            position = CONV_WEIGHT_INPUT[node.op_type]
             weight = _stored(node.inputs[position], scopes) if position < len(node.inputs) else None
             yield Conv(
                 node, weight, conv_attributes(node.op_type, node.attributes, weight.shape if weight else None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from converter.errors import ModelError
@@ -11,20 +12,22 @@ from converter.reader.catalog import Catalog, constant_tensor
 from converter.reader.graph import AttributeReference, Function, Graph, Node, ValueInfo
 from converter.reader.tensors import ONNX_DTYPES, TensorReader
 from converter.reader.wire import VARINT, Data, Message, Span, WireError, fields, key, text
-from converter.tensor import MappedFile
+from converter.tensor import MappedFile, Tensor
 from converter.text import Namer, listed
 
 MAX_DEPTH = 100
 
 _INPUT, _OUTPUT, _NAME, _OP_TYPE, _ATTRIBUTE, _DOMAIN = (key(number) for number in (1, 2, 3, 4, 5, 7))
 _INITIALIZER, _SPARSE_INITIALIZER = key(5), key(15)
-_TENSOR, _IS_TENSOR = key(5), (key(20, VARINT), 4, 0)
+# The fields of nearly every Constant's attribute.
+_JUST_A_TENSOR = key(1), key(5), (key(20, VARINT), 4, 0)
 # AttributeProto's type codes, each with the field that holds its value.
 _FIELD_OF_TYPE = dict(enumerate([2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 22, 23, 14, 15], start=1))
 _LIST_FIELDS = {7, 8, 9, 10, 11, 15, 23}
 _TENSOR_FIELDS, _SPARSE_FIELDS, _GRAPH_FIELDS = (5, 10), (22, 23), (6, 11)
 _CONTAINERS = {4: ("sequence", 1), 5: ("map", 2), 9: ("optional", 1)}
 _LONGEST_REMEMBERED_BYTES = 256
+_HEAD_BYTES = 512
 
 
 class Decoder:
@@ -43,21 +46,23 @@ class Decoder:
         data, will_read = self._data, self._file.will_read
         rest = Message(data, 0, 0)
         graph = Graph(partial(_values, rest, self._file, self._tensors.label))
-        initializers = []
-        position = 0
+        initializers: list[Tensor] = []
+        add_node, add_initializer = graph.nodes.append, initializers.append
+        read_node, read_tensor = self._node, self._tensors.dense
+        counted_until = 1 << 20
         for span in spans:
             for field, start, stop in fields(data, *span):
-                if start - position > 1 << 20:
+                if start > counted_until and stop:
                     will_read(start, start)
-                    position = start
+                    counted_until = start + (1 << 20)
                 if field == node_key:
-                    graph.nodes.append(self._node(start, stop, depth))
+                    add_node(read_node(start, stop, depth))
                 elif node_key != _INPUT:
                     continue
                 elif field == _INITIALIZER:
-                    initializers.append(self._tensors.dense(start, stop))
+                    add_initializer(read_tensor(start, stop))
                 elif field == _SPARSE_INITIALIZER:
-                    initializers.append(self._tensors.sparse(start, stop))
+                    add_initializer(self._tensors.sparse(start, stop))
                 else:
                     rest.fields.append((field, start, stop))
         graph.name, graph.doc_string, graph.metadata = rest.text(2), rest.text(10), rest.properties(16)
@@ -78,12 +83,9 @@ class Decoder:
         )
 
     def _finish(self, graph: Graph) -> None:
-        names = {node.name for node in graph.nodes}
-        namer = Namer(names)
-        for position, node in enumerate(graph.nodes):
-            if not node.name:
-                node.name = namer.distinct(f"{node.op_type}_{position}")
-                names.add(node.name)
+        if not all(map(attrgetter("name"), graph.nodes)):
+            _name_the_unnamed(graph.nodes)
+        for node in graph.nodes:
             if node.op_type == "Constant" and node.outputs and (value := constant_tensor(node)) is not None:
                 graph.constants[node.outputs[0]] = value
         order = graph.topological_order()
@@ -94,10 +96,14 @@ class Decoder:
 
     def _node(self, start: int, stop: int, depth: int) -> Node:
         data = self._data
-        inputs, outputs, name, rest = _leading_names(data, start, stop)
-        tail = data[rest:stop] if stop - rest <= _LONGEST_REMEMBERED_BYTES else None
-        if same := self._plain_tails.get(tail):
-            return Node(name, same[0], same[1], inputs, outputs, same[2].copy(), (self._file, start, stop))
+        head = data[start : stop if stop - start <= _HEAD_BYTES else start + _HEAD_BYTES]
+        inputs, outputs, name, used = _leading_names(head)
+        rest = start + used
+        tail = None
+        if stop - rest <= _LONGEST_REMEMBERED_BYTES:
+            tail = head[used:] if stop - start <= _HEAD_BYTES else data[rest:stop]
+            if same := self._plain_tails.get(tail):
+                return Node(name, same[0], same[1], inputs, outputs, same[2].copy(), self._file, start, stop)
         op_type = domain = ""
         attributes: dict[str, Any] = {}
         is_plain = True
@@ -119,7 +125,7 @@ class Decoder:
                 tail = None
         if is_plain and tail:
             self._plain_tails[tail] = op_type, domain, attributes.copy()
-        node = Node(name, op_type, domain, inputs, outputs, attributes, (self._file, start, stop))
+        node = Node(name, op_type, domain, inputs, outputs, attributes, self._file, start, stop)
         if not is_plain and op_type != "Constant":
             values = (item for value in attributes.values() for item in _as_list(value))
             node.subgraphs = tuple(item for item in values if isinstance(item, Graph))
@@ -128,9 +134,9 @@ class Decoder:
     def _attribute(self, start: int, stop: int, owner: str, depth: int) -> tuple[str, Any]:
         data = self._data
         message = Message(data, start, stop)
+        if len(found := message.fields) == 3 and (found[0][0], found[1][0], found[2]) == _JUST_A_TENSOR:
+            return text(data, *found[0][1:]), self._tensors.dense(*found[1][1:], owner)
         name = message.text(1)
-        if len(message.fields) == 3 and message.fields[1][0] == _TENSOR and message.fields[2] == _IS_TENSOR:
-            return name, self._tensors.dense(*message.fields[1][1:], owner)  # As in nearly every Constant.
         if reference := message.text(21):
             return name, AttributeReference(reference)
         # Early exporters state no type, and proto3 writers leave out a value of zero.
@@ -156,31 +162,44 @@ class Decoder:
         return attribute
 
 
-def _leading_names(data: Data, position: int, stop: int) -> tuple[list[str], list[str], str, int]:
-    """A node's inputs, outputs and name, as far as they come first and are short; and where the rest starts.
+def _name_the_unnamed(nodes: Sequence[Node]) -> None:
+    names = {node.name for node in nodes}
+    namer = Namer(names)
+    for position, node in enumerate(nodes):
+        if not node.name:
+            node.name = namer.distinct(f"{node.op_type}_{position}")
+            names.add(node.name)
 
-    This is what `fields` would find, at a third of the cost.
+
+def _leading_names(head: bytes) -> tuple[list[str], list[str], str, int]:
+    """A node's inputs, outputs and name, as far as they come first and are short; and the bytes they take.
+
+    This is what `fields` would find, at a quarter of the cost.
     """
     inputs, outputs, name = [], [], ""
+    position, size, letters = 0, len(head), head.decode("latin-1")
     try:
-        while position < stop:
-            field = data[position]
-            length = data[position + 1]
-            end = position + 2 + length
-            if length > 0x7F or end > stop:
+        while True:
+            field = head[position]
+            if field != _INPUT and field != _OUTPUT and field != _NAME:
+                break
+            start = position + 2
+            end = start + head[position + 1]
+            if end > size:
                 break
             if field == _INPUT:
-                inputs.append(data[position + 2 : end].decode())
+                inputs.append(letters[start:end])
             elif field == _OUTPUT:
-                outputs.append(data[position + 2 : end].decode())
-            elif field == _NAME:
-                name = data[position + 2 : end].decode()
+                outputs.append(letters[start:end])
             else:
-                break
+                name = letters[start:end]
             position = end
-    except (IndexError, UnicodeDecodeError):
+    except IndexError:
         pass
-    return inputs, outputs, name, position
+    # In ASCII, every length took one byte, and every byte is a letter.
+    if letters.isascii() or letters[:position].isascii():
+        return inputs, outputs, name, position
+    return [], [], "", 0
 
 
 def _as_list(value: Any) -> Sequence[Any]:

@@ -56,7 +56,18 @@ class Node:
     ValueInfo for a type, and tuples of these. An unnamed node is called `<op_type>_<position>`.
     """
 
-    __slots__ = ("name", "op_type", "domain", "inputs", "outputs", "attributes", "subgraphs", "_source")
+    __slots__ = (
+        "name",
+        "op_type",
+        "domain",
+        "inputs",
+        "outputs",
+        "attributes",
+        "subgraphs",
+        "_file",
+        "_start",
+        "_stop",
+    )
 
     def __init__(
         self,
@@ -66,7 +77,9 @@ class Node:
         inputs: list[str],
         outputs: list[str],
         attributes: dict[str, Any],
-        source: tuple[MappedFile, int, int],
+        file: MappedFile,
+        start: int,
+        stop: int,
     ) -> None:
         self.name = name
         self.op_type = op_type
@@ -75,7 +88,7 @@ class Node:
         self.outputs = outputs
         self.attributes = attributes
         self.subgraphs: tuple[Graph, ...] = ()
-        self._source = source
+        self._file, self._start, self._stop = file, start, stop
 
     @property
     def doc_string(self) -> str:
@@ -95,9 +108,8 @@ class Node:
             ) from error
 
     def _message(self) -> Message:
-        file, start, stop = self._source
-        file.watch()
-        return Message(file.data, start, stop)
+        self._file.watch()
+        return Message(self._file.data, self._start, self._stop)
 
     def reads(self) -> list[str]:
         """The inputs, and the outer values that the subgraphs use."""
@@ -151,8 +163,9 @@ class Graph:
         """This graph and its subgraphs at every depth."""
         yield self
         for node in self.nodes:
-            for subgraph in node.subgraphs:
-                yield from subgraph.graphs()
+            if node.subgraphs:
+                for subgraph in node.subgraphs:
+                    yield from subgraph.graphs()
 
     def producer(self, value: str) -> Node | None:
         """The node that writes a value; None for an input or an initializer."""

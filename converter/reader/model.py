@@ -69,6 +69,8 @@ class Model:
     @cached_property
     def weights(self) -> dict[str, Tensor]:
         """`tensors` without the Constant nodes that only hold shapes and indices: what `convert` exports."""
+        if not self._shape_constants:
+            return self.tensors.copy()
         return {name: tensor for name, tensor in self.tensors.items() if name not in self._shape_constants}
 
     @property
@@ -91,7 +93,7 @@ class Model:
 
     def all_nodes(self) -> Iterator[Node]:
         """The nodes of the main graph, of its subgraphs at any depth, and of the functions."""
-        return (node for root in self._roots() for graph in root.graphs() for node in graph.nodes)
+        return (node for graph in self._graphs for node in graph.nodes)
 
     def node(self, name: str) -> Node:
         """The first node of that name in `all_nodes()`. Raises KeyError."""
@@ -116,10 +118,15 @@ class Model:
 
         They are custom operators, unless the file was cut just before its functions.
         """
+        return list(self._undefined_calls)
+
+    @cached_property
+    def _undefined_calls(self) -> list[Node]:
         defined = {(function.domain, function.name, function.overload) for function in self.functions}
         return [
             node
-            for node in self.all_nodes()
+            for graph in self._graphs
+            for node in graph.nodes
             if node.domain
             and not node.domain.startswith(_RUNTIME_DOMAINS)
             and (node.domain, node.op_type, node.overload) not in defined
@@ -163,7 +170,7 @@ class Model:
 
     def close(self) -> None:
         """Let go of the file. Tensors already taken stay valid, and keep it mapped."""
-        for name in (*_HELD, "weights", "convs", "_nodes_by_name"):
+        for name in (*_HELD, "weights", "convs", "_graphs", "_undefined_calls", "_nodes_by_name"):
             vars(self).pop(name, None)
 
     if not TYPE_CHECKING:
@@ -190,6 +197,10 @@ class Model:
 
     def _roots(self) -> list[Graph]:
         return [self.graph, *(function.body for function in self.functions)]
+
+    @cached_property
+    def _graphs(self) -> list[Graph]:
+        return [graph for root in self._roots() for graph in root.graphs()]
 
     @cached_property
     def _nodes_by_name(self) -> dict[str, Node]:

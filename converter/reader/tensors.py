@@ -43,12 +43,14 @@ class TensorReader:
         if head := _USUAL_HEAD.match(data, start, stop):
             # Most tensors differ from an earlier one only in their name and their payload.
             prefix, length = head.groups()
-            end = head.end() + (length[0] if length else 0)
+            named = head.end()
+            end = named + length[0] if length else named
             if same := self._usual.get(prefix):
                 shape, dtype, nbytes, payload_key = same
                 offset = stop - nbytes
-                if offset > end and data[end : min(offset, end + 16)] == payload_key:
-                    return Stored(shape, dtype, self.file, offset, known_as or text(data, head.end(), end))
+                if offset - end == len(payload_key) and data[end:offset] == payload_key:
+                    name = known_as or data[named:end].decode("utf-8", "backslashreplace")
+                    return Stored(shape, dtype, self.file, offset, name)
         tensor = self._read(start, stop, known_as)
         if (
             head

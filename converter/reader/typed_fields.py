@@ -68,6 +68,8 @@ def unpacked(packed: Tensor, shape: Shape, dtype: DType, name: str) -> Tensor:
     """One byte for each element of a low-bits-first stream."""
 
     def pieces() -> Iterator[Piece]:
+        import numpy as np
+
         from converter.tensor.kernels.bits import unpack
 
         remaining, held = prod(shape), b""
@@ -76,10 +78,10 @@ def unpacked(packed: Tensor, shape: Shape, dtype: DType, name: str) -> Tensor:
             held += block
             whole = len(held) - len(held) % 3
             count = min(whole * 8 // dtype.bits, remaining)
-            yield partial(unpack, held[:whole], dtype.bits, count)
+            yield partial(unpack, np.frombuffer(held, np.uint8, whole), 0, dtype.bits, count)
             remaining, held = remaining - count, held[whole:]
         if remaining:
-            yield partial(unpack, held.ljust(3, b"\0"), dtype.bits, remaining)
+            yield partial(unpack, np.frombuffer(held.ljust(3, b"\0"), np.uint8), 0, dtype.bits, remaining)
 
     return Streamed(shape, dtype, pieces, name)
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from converter.refitting.replaying import replayed
 from converter.refitting.undoing import Fitter, Quantised, with_codes
-from converter.tensor import Array, Entry, Tensor, ops, rescaled
+from converter.tensor import Array, Entry, Tensor, ops
+from converter.tensor.kernels.bits import unpack
 from converter.tensor.quantised import Scheme
 
 # A scale of few bits may round down by this much, and so cut off the largest values.
@@ -61,7 +62,7 @@ class Requantiser:
         held = replayed(entry, self._stored.__getitem__, count).tensor
         codes = ops.values(held)
         if scheme.columns is not None:
-            codes = rescaled.unpack(codes, 1, scheme.bits, scheme.columns)
+            codes = unpack(codes, 1, scheme.bits, scheme.columns)
         low, high = _range(entry, scheme, held, codes)
         scale, zero = self._factors(scheme, blocks, wanted, low, high)
         # A weight that is stored as floats has the scheme twice: to quantise, and to dequantise.

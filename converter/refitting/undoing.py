@@ -13,7 +13,8 @@ import numpy as np
 
 from converter.layers.entries import recipe
 from converter.refitting.replaying import applied, is_made, start_of
-from converter.tensor import DTYPES, Array, Entry, Step, Tensor, computed, ops, rescaled, steps
+from converter.tensor import DTYPES, Array, Entry, Step, Tensor, computed, ops, steps
+from converter.tensor.kernels.bits import unpack
 
 _FLOAT32 = DTYPES["float32"]
 _MOVES = ("flip", "slice", "take", "broadcast")
@@ -225,7 +226,7 @@ def _undone(step: Step, before: Entry, wanted: Array, told: Array) -> tuple[Arra
 def with_codes(packed: Array, bits: int, codes: Array, told: Array) -> Array:
     """Rows of bytes, in which the codes that are `told` have been replaced."""
     per_byte = 8 // bits
-    every = rescaled.unpack(packed, 1, bits, packed.shape[1] * per_byte).copy()
+    every = unpack(packed, 1, bits, packed.shape[1] * per_byte).copy()
     np.copyto(every[:, : codes.shape[1]], codes, "unsafe", where=told)
     result: Array = np.bitwise_or.reduce([every[:, at::per_byte] << at * bits for at in range(per_byte)])
     return result

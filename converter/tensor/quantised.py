@@ -82,9 +82,13 @@ def quantize(entry: Entry, scheme: Scheme) -> Entry:
 def unpack(entry: Entry, bits: int, columns: int) -> Entry:
     """A matrix of bytes whose rows each hold `columns` codes, low bits first, as one code to a byte."""
     packed = _packed_rows(entry.tensor, bits, columns)
-    tensor = computed(
-        (packed.shape[0], columns), packed.dtype, lambda: rescaled.unpack(packed.raw(), 1, bits, columns)
-    )
+
+    def codes() -> Array:
+        from converter.tensor.kernels.bits import unpack
+
+        return unpack(packed.raw(), 1, bits, columns)
+
+    tensor = computed((packed.shape[0], columns), packed.dtype, codes)
     return entry.then(tensor, Step("unpack", {"bits": bits, "columns": columns}, "unpack"))
 
 

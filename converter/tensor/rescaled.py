@@ -39,6 +39,8 @@ class Rescaled(Tensor):
         self.axis, self.block, self.per_byte = axis, block, per_byte
 
     def pieces(self) -> Iterator[Piece]:
+        from converter.tensor.kernels.bits import unpack
+
         if not self.size:
             return
         in_file = isinstance(self.data.base if isinstance(self.data, View) else self.data, Stored)
@@ -81,14 +83,6 @@ def transpose(tensor: Tensor, order: Sequence[int] | None) -> Tensor:
     axis = [at % inner.ndim for at in order].index(inner.axis)
     moved = Rescaled(result.shape, data, factors, inner.formula, axis, inner.block, inner.per_byte)
     return ops.cast(moved, tensor.dtype)
-
-
-def unpack(packed: Array, axis: int, bits: int, length: int) -> Array:
-    """Bytes that hold several codes along one axis, low bits first, as one code each."""
-    import numpy as np
-
-    codes = np.stack([packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)], axis + 1)
-    return _first(codes.reshape(*packed.shape[:axis], -1, *packed.shape[axis + 1 :]), axis, length)
 
 
 def _first(array: Array, axis: int, count: int) -> Array:

@@ -41,14 +41,20 @@ class SafetensorsWriter(Writer):
 
     def write(self, path: str, contents: Contents) -> None:
         # Widest type first, after a padded header, leaves every tensor aligned.
-        tensors = dict(sorted(contents.tensors.items(), key=lambda item: -item[1].dtype.itemsize))
+        tensors = contents.tensors
+        if len({tensor.dtype.itemsize for tensor in tensors.values()}) > 1:
+            tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
         metadata = json.dumps(dict(contents.metadata), separators=(",", ":"), ensure_ascii=False)
         entries = [f'"{METADATA_KEY}":{metadata}']
-        end = 0
+        end, start, form, shape, dtype = 0, "0", "", None, None
         for name, tensor in tensors.items():
-            start, end = end, end + tensor.size * tensor.dtype.itemsize
-            form = _form(tensor.dtype.name, tensor.shape)
-            entries.append(f'{encode_basestring(name)}:{{{form},"data_offsets":[{start},{end}]}}')
+            if tensor.shape is not shape or tensor.dtype is not dtype:
+                shape, dtype = tensor.shape, tensor.dtype
+                form = _form(dtype.name, shape)
+            end += tensor.size * tensor.dtype.itemsize
+            entries.append(
+                f'{encode_basestring(name)}:{{{form},"data_offsets":[{start},{(start := str(end))}]}}'
+            )
         header = f"{{{','.join(entries)}}}".encode()
         header += b" " * (-len(header) % 8)
         if len(header) > MAX_HEADER_BYTES:

@@ -7,16 +7,18 @@ import numpy as np
 from converter.tensor.base import Array
 
 
-def unpack(packed: bytes | memoryview, bits: int, count: int) -> Array:
-    """The first `count` codes of a low-bits-first stream, one byte each."""
-    data = np.frombuffer(packed, np.uint8)
-    words: Array = data
+def unpack(packed: Array, axis: int, bits: int, length: int) -> Array:
+    """The first `length` codes along one axis of bytes, low bits first, as one byte each."""
+    before = (slice(None),) * axis
+    words, per_word = packed, 8 // bits
     if bits == 6:
-        words = data[0::3] | data[1::3].astype(np.uint32) << 8 | data[2::3].astype(np.uint32) << 16
-    codes = np.empty((len(words), 4 if bits == 6 else 8 // bits), np.uint8)
-    for place in range(codes.shape[1]):
-        codes[:, place] = words >> (place * bits) & (1 << bits) - 1
-    return codes.ravel()[:count]
+        low, middle, high = (packed[*before, at::3].astype(np.uint32) for at in range(3))
+        words, per_word = low | middle << 8 | high << 16, 4
+    shape = (*words.shape[:axis], words.shape[axis] * per_word, *words.shape[axis + 1 :])
+    codes = np.empty(shape, np.uint8)
+    for place in range(per_word):
+        codes[*before, place::per_word] = words >> (place * bits) & (1 << bits) - 1
+    return codes[*before, :length]
 
 
 def whole_varints(window: memoryview, keyed: bool) -> tuple[int, int]:
