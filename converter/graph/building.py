@@ -130,7 +130,7 @@ class _Builder:
             fixed = {subgraph.all_inputs[at].name: op.inputs[at] for at in carried}
             inner = place._replace(ops=[], values=place.values.new_child(), top_level=False)
             bodies[name] = self.add_graph(subgraph, inner, fixed)
-            if len(carried) < len(op.outputs) and len(bodies[name].inputs) == len(op.inputs):
+            if 0 < len(carried) < len(op.outputs) and len(bodies[name].inputs) == len(op.inputs):
                 _stop_carrying(op, bodies[name], carried)
 
     def _call(
