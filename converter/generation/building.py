@@ -1,0 +1,149 @@
+"""Makes nodes. The primitives are plain functions, which add to the body that is open."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from converter.generation.program import Body, Node, Type, Var, mapped, syms
+from converter.generation.sizes import Atom, Sym, leaves
+from converter.tensor import Entry
+
+# Two of these with equal arguments are still two.
+_NEVER_MERGED = ("normal", "uniform")
+
+
+class Builder:
+    """`name` is given to the nodes that are made. `origins` says from which value an unknown can be read."""
+
+    def __init__(self) -> None:
+        self.scope = Body()
+        self.name = ""
+        self.origins: dict[Atom, Var] = {}
+        self.known: dict[tuple[Body, Any], Node] = {}
+
+    def register(self, var: Var) -> Var:
+        for size in var.shape if var.kind != "list" else ():
+            if isinstance(size, Sym) and (atom := size.atom) and not atom.formula:
+                self.origins.setdefault(atom, var)
+        return var
+
+
+_builder: ContextVar[Builder] = ContextVar("builder")
+current = _builder.get
+
+
+@contextmanager
+def new_program() -> Iterator[Body]:
+    token = _builder.set(Builder())
+    try:
+        yield current().scope
+    finally:
+        _builder.reset(token)
+
+
+@contextmanager
+def new_body() -> Iterator[Body]:
+    builder = current()
+    outer, origins = builder.scope, dict(builder.origins)
+    builder.scope = Body(outer)
+    try:
+        yield builder.scope
+    finally:
+        builder.scope, builder.origins = outer, origins
+
+
+def parameter(type: Type, name: str = "") -> Var:
+    """An input of the open body."""
+    builder = current()
+    builder.scope.inputs.append(var := builder.register(Var(type, name)))
+    return var
+
+
+def constant(entry: Entry, name: str = "", is_trainable: bool = False) -> Var:
+    var = Var(Type(entry.tensor.dtype.name, entry.tensor.shape), name)
+    var.constant, var.is_trainable = entry, is_trainable
+    return var
+
+
+def emit(op: str, type: Type, /, **args: Any) -> Var:
+    return emit_several(op, [type], args)[0]
+
+
+def emit_several(
+    op: str, types: Sequence[Type], args: Mapping[str, Any], bodies: Sequence[Body] = ()
+) -> tuple[Var, ...]:
+    builder = current()
+    args = {name: mapped(value, lambda item: item) for name, value in args.items()}
+    # 1, 1.0 and True are equal, and give different source.
+    key = op, tuple(args.items()), mapped(list(args.values()), type), types[0].dtype
+    if not bodies and op not in _NEVER_MERGED:
+        for scope in builder.scope.around():
+            if same := builder.known.get((scope, key)):
+                return same.outputs
+    node = builder.known[builder.scope, key] = Node(op, args, builder.scope, builder.name)
+    unknowns = {
+        leaf for size in syms([*args.values(), *(b.results for b in bodies)]) for leaf in leaves(size)
+    }
+    found = (builder.origins.get(leaf) for leaf in sorted(unknowns, key=lambda leaf: leaf.serial))
+    node.sources, node.bodies = tuple(filter(None, found)), tuple(bodies)
+    node.outputs = tuple(builder.register(Var(each)) for each in types)
+    for var in node.outputs:
+        var.node = node
+    return node.outputs
+
+
+def copy(node: Node, args: Mapping[str, Any], bodies: Sequence[Body] = ()) -> tuple[Var, ...]:
+    return emit_several(node.op, [var.type for var in node.outputs], args, bodies)
+
+
+class Rewriter:
+    """Makes a program anew, node by node. A subclass says in `rewrite` what takes a node's place."""
+
+    def __init__(self, program: Body) -> None:
+        self.program = program
+        self.made: dict[Var, Any] = {}
+
+    def rewrite(self, node: Node) -> Any:
+        """The new values for its outputs, or None to copy it."""
+
+    def run(self) -> Body:
+        with new_program() as program:
+            self.fill(self.program, program)
+        return program
+
+    def new(self, old: Any) -> Any:
+        return mapped(old, lambda item: self.made.get(item, item) if isinstance(item, Var) else item)
+
+    def arguments(self, node: Node) -> dict[str, Any]:
+        return {name: self.new(value) for name, value in node.args.items()}
+
+    def fill(self, old: Body, new: Body) -> None:
+        builder = current()
+        self.made |= {var: parameter(var.type, var.name) for var in old.inputs}
+        for node in old.nodes:
+            builder.name = node.name
+            results = None if node.bodies else self.rewrite(node)
+            if results is None:
+                results = copy(node, self.arguments(node), list(map(self._body, node.bodies)))
+            self.made.update(zip(node.outputs, results if isinstance(results, tuple | list) else [results]))
+        builder.name = ""
+        new.results = list(self.new(old.results))
+
+    def _body(self, old: Body) -> Body:
+        with new_body() as body:
+            self.fill(old, body)
+        return body
+
+
+def rewritten(program: Body, rule: Callable[[Var], Var | None]) -> Body:
+    """`rule` sees each value once it is rebuilt, and may give a better one to take its place."""
+
+    class _ByRule(Rewriter):
+        def rewrite(self, node: Node) -> Any:
+            outputs = copy(node, self.arguments(node))
+            return (rule(outputs[0]) or outputs) if len(outputs) == 1 else outputs
+
+    return _ByRule(program).run()
