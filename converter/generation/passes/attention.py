@@ -1,0 +1,79 @@
+"""Finds scaled dot-product attention: a softmax between two matrix products."""
+
+from __future__ import annotations
+
+from functools import reduce
+
+from converter.generation.building import emit
+from converter.generation.primitives import arithmetic as ar
+from converter.generation.primitives import shaping
+from converter.generation.program import Var
+
+# Added to a score, this leaves nothing of it.
+_HIDING = -1e30
+
+
+def as_swap(var: Var) -> Var | None:
+    """torch.export merges the leading axes to swap the last two, and parts them again."""
+    if (
+        var.op != "reshape"
+        or (turned := var["x"]).op != "transpose"
+        or (merged := turned["x"]).op != "reshape"
+    ):
+        return None
+    source: Var = merged["x"]
+    is_swap = turned["order"] == (*range(turned.rank - 2), turned.rank - 1, turned.rank - 2)
+    if (
+        is_swap
+        and merged.shape[-2:] == source.shape[-2:]
+        and var.shape == source.shape[:-2] + turned.shape[-2:]
+    ):
+        return shaping.swap_last(source)
+    return None
+
+
+def as_attention(result: Var) -> Var | None:
+    weights, value = result["x"], result["y"]
+    hides_nan = weights.op == "where" and weights["condition"].op == "isnan" and weights["x"] == 0
+    if hides_nan and weights["condition"]["x"] is weights["y"]:
+        weights = weights["y"]
+    if weights.op != "softmax" or weights["axis"] != 3 or weights.rank != 4:
+        return None
+    scores, biases = _without_biases(weights["x"])
+    product, scale = _unscaled(scores)
+    if product.op != "matmul":
+        return None
+    (query, first), (turned, second) = _unscaled(product["x"]), _unscaled(product["y"])
+    key = shaping.swap_last(turned) if turned.rank == 4 else turned
+    if {query.rank, key.rank, value.rank} != {4} or not query.shape[3] == key.shape[3] == value.shape[3]:
+        return None
+    # The frameworks broadcast the bias, and nothing else.
+    for parts in (*zip(query.shape[:2], key.shape, value.shape), *zip(product.shape, weights.shape)):
+        if 1 in parts and set(parts) != {1}:
+            return None
+    bias = shaping.with_rank(reduce(ar.add, biases), 4) if biases else None
+    factor = float(f"{scale * first * second:.7g}")
+    attended = emit("attention", result.type, query=query, key=key, value=value, bias=bias, scale=factor)
+    return ar.where(ar.elementwise("isnan", x=attended), 0.0, attended) if hides_nan else attended
+
+
+def _unscaled(var: Var) -> tuple[Var, float]:
+    if var.op in ("mul", "div") and isinstance(factor := var["y"], int | float) and factor:
+        inner, scale = _unscaled(var["x"])
+        return inner, scale * factor if var.op == "mul" else scale / factor
+    return var, 1.0
+
+
+def _without_biases(scores: Var, depth: int = 3) -> tuple[Var, list[Var]]:
+    if depth and scores.op in ("add", "where"):
+        for own, other in ((scores["x"], scores["y"]), (scores["y"], scores["x"])):
+            is_masked = scores.op == "where" and isinstance(other, float) and other <= _HIDING
+            if not isinstance(own, Var) or not (is_masked or (scores.op == "add" and isinstance(other, Var))):
+                continue
+            inner, biases = _without_biases(own, depth - 1)
+            if _unscaled(inner)[0].op == "matmul":
+                if is_masked:
+                    first, second = (0.0, other) if own is scores["x"] else (other, 0.0)
+                    other = ar.where(scores["condition"], first, second, scores.dtype)
+                return inner, [*biases, other]
+    return scores, []
