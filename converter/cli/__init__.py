@@ -39,6 +39,7 @@ _FORMATTER = partial(argparse.RawDescriptionHelpFormatter, width=80, max_help_po
 def script() -> int:
     """The installed command. Unlike `main`, it has the process to itself, and need not tidy up."""
     runs_a_model = any(map(_NAMES_CODE.search, sys.argv[1:]))
+    runs_a_model |= sys.argv[1:2] == ["generate"] and "--no-proof" not in sys.argv
     if not runs_a_model:
         # Nothing else multiplies matrices, and starting OpenBLAS's threads slows numpy's import.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -55,7 +55,7 @@ def add_like_flag(parser: argparse.ArgumentParser, required: bool) -> None:
     )
 
 
-def add_trial_flags(parser: argparse.ArgumentParser) -> None:
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--inputs", metavar="FILE.npz", help="arrays by ONNX input name, in place of made-up ones")
     add(
@@ -65,7 +65,13 @@ def add_trial_flags(parser: argparse.ArgumentParser) -> None:
         metavar="[NAME=]1,3,64,64",
         help="the shape of a made-up input, in ONNX's axis order",
     )
-    add("--outputs", action="append", metavar="NAME", help="compare only this ONNX output; may be repeated")
+
+
+def add_trial_flags(parser: argparse.ArgumentParser) -> None:
+    add_input_flags(parser)
+    parser.add_argument(
+        "--outputs", action="append", metavar="NAME", help="compare only this ONNX output; may be repeated"
+    )
 
 
 def add_port_flags(parser: argparse.ArgumentParser) -> None:
@@ -119,9 +125,12 @@ def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
     add_output_flags(parser)
 
 
+def input_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"inputs": arguments.inputs, "shapes": dict(arguments.shape) if arguments.shape else None}
+
+
 def trial_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    shapes = dict(arguments.shape) if arguments.shape else None
-    return {"inputs": arguments.inputs, "shapes": shapes, "outputs": arguments.outputs}
+    return input_options(arguments) | {"outputs": arguments.outputs}
 
 
 def target_options(arguments: argparse.Namespace) -> dict[str, Any]:

@@ -1,0 +1,188 @@
+"""Runs a generated model beside onnxruntime: at two batch sizes, other open sizes, and other branches."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from converter.errors import ConversionError, ModelError
+from converter.generation.batching import batch_axis
+from converter.generation.program import Body
+from converter.proof.failures import shapes_of
+from converter.proof.inputs import Feed, Trial, branch_feeds, candidate_feeds, fresh_feed, rescaled_feeds
+from converter.proof.judging import Tolerance
+from converter.proof.live import LiveModel, RunError
+from converter.proof.proving import compare
+from converter.proof.reference import Reference
+from converter.proof.result import Verification
+from converter.proof.roles import is_fixed
+from converter.reader import ValueInfo
+from converter.tensor import Array, Shape
+
+_MOST_FEEDS = 8
+
+
+class Proof:
+    """`shapes` lists the inputs on which the two agreed."""
+
+    def __init__(
+        self, reference: Reference, live: LiveModel, trial: Trial, program: Body, dtype: str
+    ) -> None:
+        self._reference, self._live, self._trial, self._program = reference, live, trial, program
+        self._stored = [dtype]
+        # The generated model keeps the file's axis order, so no other may pass.
+        live.channels_last = False
+        self.shapes: list[dict[str, Shape]] = []
+
+    def run(self) -> None:
+        """Raises ConversionError if they differ, and ModelError if no inputs were found that run."""
+        first = self._first()
+        if any(batch_axis(var.shape) is not None for var in self._program.inputs):
+            self._require_batch([first, fresh_feed(self._reference, self._trial, first, 0)])
+        seen = [(first.shapes, first.recipe.settings)]
+        for feed in self._others(first):
+            if (
+                (feed.shapes, feed.recipe.settings) not in seen
+                and len(self.shapes) < _MOST_FEEDS
+                and self._runs(feed)
+            ):
+                seen.append((feed.shapes, feed.recipe.settings))
+                self._require(feed, self._compare(feed), may_be_unstable=True)
+        if (masked := self._masked(first)) and self._runs(masked):
+            self._require(masked, self._compare(masked), may_be_unstable=True)
+
+    def _first(self) -> Feed:
+        errors, last = [], None
+        for candidate in candidate_feeds(self._reference, self._live, self._trial):
+            if last is candidate.onnx:
+                continue
+            last = candidate.onnx
+            first = candidate._replace(
+                ported=last, recipe=candidate.recipe._replace(moves={}, omitted=frozenset())
+            )
+            try:
+                self._reference.run(first.onnx)
+            except ModelError as error:
+                errors.append(error)
+                continue
+            for feed in (first, *rescaled_feeds(self._reference, self._trial, first)):
+                if self._runs(feed) and not (result := self._compare(feed)).unstable:
+                    self._require(feed, result)
+                    return feed
+            self._require(first, self._compare(first))
+            return first
+        raise errors[0]
+
+    def _runs(self, feed: Feed) -> bool:
+        with suppress(ModelError):
+            outputs = self._reference.run(feed.onnx).values()
+            return not any(array.dtype.kind == "f" and np.isnan(array).any() for array in outputs)
+        return False
+
+    def _others(self, first: Feed) -> Iterator[Feed]:
+        inputs = self._reference.model.inputs
+        for batch, more in ((2, 0), (1, 3)) if self._trial.inputs is None else ():
+            shapes = {value.name: _changed(value, first.shapes[value.name], batch, more) for value in inputs}
+            blank = first._replace(onnx={name: np.broadcast_to(0, shape) for name, shape in shapes.items()})
+            yield fresh_feed(self._reference, self._trial._replace(shapes=None), blank, 1)
+        if self._trial.inputs is not None:
+            axes = {value.name: _batch_axes(value, first.shapes[value.name]) for value in inputs}
+            twice = {
+                name: np.concatenate([a, a], axes[name][0]) if axes[name] else a
+                for name, a in first.onnx.items()
+            }
+            yield first._replace(onnx=twice, ported=twice)
+        yield from branch_feeds(self._reference, self._trial, first)
+
+    def _masked(self, first: Feed) -> Feed | None:
+        """With the last position hidden."""
+        arrays = dict(first.onnx)
+        for name, role in self._reference.roles.items():
+            if role.kind == "mask" and self._trial.inputs is None and arrays[name].shape[-1:] > (1,):
+                arrays[name] = arrays[name].copy()
+                arrays[name][..., -1] = arrays[name][..., -1] == 0
+        is_new = any(arrays[name] is not array for name, array in first.onnx.items())
+        return first._replace(onnx=arrays, ported=arrays) if is_new else None
+
+    def _outputs(self, feed: Feed) -> list[Array]:
+        try:
+            self._live.build(feed)
+            return list(self._live.run(feed.ported).values())
+        except RunError as error:
+            raise ConversionError(*(f"the generated {problem}" for problem in error.problems)) from error
+
+    def _compare(self, feed: Feed, outputs: Sequence[Array] | None = None) -> Verification:
+        expected = self._reference.run(feed.onnx)
+        given = self._outputs(feed) if outputs is None else outputs
+        # An output may be listed twice, and is then one name.
+        names = [value.name for value in self._reference.model.outputs]
+        actual = dict(
+            zip(names if len(names) == len(given) and set(names) == set(expected) else expected, given)
+        )
+        for name, array in actual.items():
+            if array.shape != expected[name].shape:
+                shapes = f"{list(array.shape)}, where onnxruntime gives {list(expected[name].shape)}"
+                raise ConversionError(
+                    f"on {shapes_of(feed.onnx)}, the generated model gives {name!r} the shape {shapes}"
+                )
+        pairing = {name: name for name in expected}
+        return compare(self._reference, self._live, feed, actual, pairing, Tolerance(), self._stored)
+
+    def _require(self, feed: Feed, result: Verification, may_be_unstable: bool = False) -> None:
+        if result:
+            self.shapes += [] if feed.shapes in self.shapes else [feed.shapes]
+        elif not (result.unstable and may_be_unstable):
+            failed = [f"  {check}" for check in result.outputs if not check.passed]
+            advice = [
+                "Rounding alone moves the file's outputs that far; give it real inputs, with --inputs."
+            ] * result.unstable
+            lines = [
+                f"the generated model differs from onnxruntime on {shapes_of(feed.onnx)}",
+                *failed,
+                *advice,
+            ]
+            raise ConversionError("\n".join(lines))
+
+    def _require_batch(self, feeds: Sequence[Feed]) -> None:
+        """The file takes one sample at a time, and the model takes them together."""
+        if feeds[0].is_noisy or not self._runs(feeds[1]):
+            return
+        axes = dict(zip(feeds[0].onnx, (batch_axis(var.shape) for var in self._program.inputs)))
+        # What the samples share must be the same for both.
+        second = {name: (feeds[0] if axis is None else feeds[1]).onnx[name] for name, axis in axes.items()}
+        feeds = [feeds[0], feeds[0]._replace(onnx=second, ported=second)]
+        both = {name: _joined([feed.onnx[name] for feed in feeds], axis) for name, axis in axes.items()}
+        outputs = self._outputs(together := feeds[0]._replace(onnx=both, ported=both))
+        for at, feed in enumerate(feeds):
+            own = [
+                _sample(array, batch_axis(var.shape), at)
+                for array, var in zip(outputs, self._program.results)
+            ]
+            self._require(together, self._compare(feed, own), may_be_unstable=True)
+
+
+def _joined(arrays: Sequence[Array], axis: int | None) -> Array:
+    return arrays[0] if axis is None else np.concatenate(arrays, axis)
+
+
+def _sample(array: Array, axis: int | None, position: int) -> Array:
+    return array if axis is None else array.take([position], axis)
+
+
+def _batch_axes(value: ValueInfo, shape: Shape) -> list[int]:
+    return [
+        axis
+        for axis, (dim, size) in enumerate(zip(value.shape or (), shape))
+        if not is_fixed(dim) and size == 1
+    ][:1]
+
+
+def _changed(value: ValueInfo, shape: Shape, batch: int, more: int) -> Shape:
+    """With that batch size, and with every other open size longer by `more`."""
+    axes, dims = _batch_axes(value, shape), value.shape or shape
+    return tuple(
+        batch if at in axes else size if is_fixed(dims[at]) or size < 2 else size + more
+        for at, size in enumerate(shape)
+    )
