@@ -23,14 +23,15 @@ def signals_deferred() -> Iterator[None]:
     """Hold back Ctrl-C and SIGTERM over a few quick steps that belong together."""
     received: list[int] = []
     previous = {}
-    with suppress(ValueError):  # Only the main thread handles signals.
-        for number in _STOP_SIGNALS:
-            if signal.getsignal(number) is not None:
-                previous[number] = signal.signal(number, lambda caught, _: received.append(caught))
     try:
+        with suppress(ValueError):  # Only the main thread handles signals.
+            for number in _STOP_SIGNALS:
+                if signal.getsignal(number) is not None:
+                    previous[number] = signal.signal(number, lambda caught, _: received.append(caught))
         yield
     finally:
-        for number, handler in previous.items():
+        # Ctrl-C comes back last, or it could keep the others from coming back.
+        for number, handler in reversed(previous.items()):
             signal.signal(number, handler)
         if received:
             signal.raise_signal(received[0])

@@ -14,6 +14,7 @@ from converter.checkpoints import Checkpoint, is_checkpoint_path, open_checkpoin
 from converter.errors import ConfigError
 from converter.reader import Model, ModelSource
 from converter.tensor import Tensor
+from converter.tensor.origins import Watch
 from converter.text import suggestion
 
 if TYPE_CHECKING:
@@ -64,7 +65,8 @@ class Inspection:
         """The minimum, maximum, mean, and NaN and infinity counts of each of `tensors`."""
         from converter.inspection.statistics import statistics_of
 
-        return {name: statistics_of(tensor) for name, tensor in self.tensors.items()}
+        with Watch():
+            return {name: statistics_of(tensor) for name, tensor in self.tensors.items()}
 
     @cached_property
     def convs(self) -> list[dict[str, Any]]:
@@ -78,7 +80,8 @@ class Inspection:
         """The weights grouped into layers, as a layout sees them. A weights file has none."""
         from converter.layers import find_layers
 
-        return find_layers(self.source).layers if isinstance(self.source, Model) else []
+        with Watch():
+            return find_layers(self.source).layers if isinstance(self.source, Model) else []
 
     @cached_property
     def outline(self) -> str:
@@ -89,7 +92,8 @@ class Inspection:
         if not isinstance(self.source, Model):
             return ""
         names = [output.name for output in self.source.outputs]
-        return "\n".join(outline_lines(build_graph(self.source), names))
+        with Watch():
+            return "\n".join(outline_lines(build_graph(self.source), names))
 
     def to_dict(self, statistics: bool = False) -> dict[str, Any]:
         """Everything, as data that strict JSON can hold."""

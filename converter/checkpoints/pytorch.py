@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pickle
 import re
+import threading
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -18,11 +19,13 @@ _SAFE_RELEASE = (2, 6)
 # Where training scripts put the state dict, beside the optimiser's.
 _WRAPPERS = ("state_dict", "model_state_dict", "model")
 _ADVICE = "save one with torch.save(model.state_dict(), path)"
+# Two threads in `catch_warnings` at once could leave the caller's warnings off for good.
+_silencing = threading.Lock()
 
 
 def read(path: str, file: MappedFile) -> Checkpoint:
     torch = _torch(path)
-    with damage_named(path, "the state dict"), warnings.catch_warnings(action="ignore"):
+    with damage_named(path, "the state dict"), _silencing, warnings.catch_warnings(action="ignore"):
         try:
             state = torch.load(path, "cpu", weights_only=True, mmap=bytes(file.memory[:2]) == b"PK")
         except (pickle.UnpicklingError, RuntimeError) as error:

@@ -23,6 +23,7 @@ from converter.proof.members import member, member_paths
 from converter.proof.survey import Survey, type_name
 from converter.tensor import DTYPES, Array, Shape, Tensor
 from converter.tensor.base import piece_array
+from converter.tensor.origins import check_watched
 from converter.text import suggestion
 
 if TYPE_CHECKING:
@@ -46,6 +47,7 @@ class Loan:
     is_kept = False
 
     def keep(self) -> None:
+        check_watched()
         self.is_kept = True
 
 

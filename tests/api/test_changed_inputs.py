@@ -11,6 +11,7 @@ import pytest
 from onnx import helper
 
 import converter
+from converter.proof.live import LiveModel
 from converter.tensor import MappedFile
 from tests.support import command
 from tests.support.models import ROOT, assert_identical, external_tensor, model_of, save_model
@@ -108,6 +109,20 @@ def test_a_source_that_changes_midway_gives_no_output(ones, suffix, shard_size, 
             progress=change,
         )
     assert os.listdir(tmp_path) == ["m.onnx"]
+
+
+def test_a_live_model_keeps_its_values_if_the_source_changes(tmp_path, monkeypatch):
+    torch = pytest.importorskip("torch")
+    weights, gemm = (
+        {"weight": np.ones((2, 3), "float32")},
+        helper.make_node("Gemm", ["x", "weight"], ["y"], transB=1),
+    )
+    path, target = save_model(tmp_path / "m.onnx", weights, [gemm]), torch.nn.Linear(3, 2, bias=False)
+    before, assign = target.weight.clone(), LiveModel.assign
+    monkeypatch.setattr(LiveModel, "assign", lambda *given: overwrite(path, weights) or assign(*given))
+    with pytest.raises(converter.ModelError, match=CHANGED):
+        converter.load_into(target, path, proof=False)
+    assert torch.equal(target.weight, before)
 
 
 @pytest.mark.parametrize(

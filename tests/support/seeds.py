@@ -87,5 +87,6 @@ def configs():
         yield path.read_bytes()
         yield json.dumps(yaml.load(path.read_bytes(), yaml.BaseLoader)).encode()
     yield b"layout: PyTorch\nlayers:\n  Conv#0: &a {name: c, flatten: [2, 2]}\n  x: {<<: *a}\n"
+    yield b"rules: [{from: position, ops: [{add: 1}, abs, sqrt, transpose, {norm: [0]}, {sum: [1]}]}]\n"
     yield b"expect: {Conv: 1}\nbatchnorm_epsilon: 1e-5\ndequantize: no\n"
     yield b"\xef\xbb\xbfdtype: fp16\r\nmax_shard_size: 1.5GiB\r\n"
