@@ -25,6 +25,7 @@ from converter.pipeline.folders import FolderOutput, check_folder
 from converter.pipeline.provenance import metadata_for
 from converter.pipeline.stream import Progress
 from converter.reader import Model, ModelSource
+from converter.reader.validity import invalidity_named
 from converter.tensor import DTYPES, Shape, steps
 from converter.writers import Writer, writer_for_path
 
@@ -97,7 +98,8 @@ def generate(
     proved: list[dict[str, Shape]] = []
     try:
         network = find_layers(loaded)
-        program, source = translated(loaded, network, spelling)
+        with invalidity_named(loaded):
+            program, source = translated(loaded, network, spelling)
 
         def prove(staging: str) -> None:
             from converter.proof.given import Trial

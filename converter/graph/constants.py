@@ -163,11 +163,13 @@ def _gather(op: Op, entry: Entry) -> Entry:
 
 
 def _expand(op: Op, entry: Entry) -> Entry:
-    return steps.broadcast(entry, ops.broadcast_shape(entry.tensor.shape, op.input(1).numbers()))
+    return steps.broadcast(
+        entry, ops.broadcast_shape(entry.tensor.shape, tuple(op.setting("shape", 1) or ()))
+    )
 
 
 def _tile(op: Op, entry: Entry) -> Entry:
-    pairs = list(zip(op.input(1).numbers(), entry.tensor.shape, strict=True))
+    pairs = list(zip(op.setting("repeats", 1) or (), entry.tensor.shape, strict=True))
     spaced = steps.reshape(entry, [n for _, length in pairs for n in (1, length)])
     return steps.reshape(steps.broadcast(spaced, [n for pair in pairs for n in pair]), list(map(prod, pairs)))
 

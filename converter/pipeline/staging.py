@@ -160,6 +160,8 @@ def _send(path: str, text: str) -> None:
     try:
         with open(own or path, "w", encoding="utf-8", newline="\n", closefd=own is None) as file:
             file.write(text)
+    except BrokenPipeError:  # A reader such as `head` has seen enough.
+        pass
     except OSError as error:
         raise OutputError(f"{path}: cannot be written: {error.strerror}") from error
 

@@ -33,7 +33,8 @@ _NAMES = {
     _INTS: """axes border dilations ends kernel_shape output_padding output_shape paddings pads perm
         qkv_hidden_sizes scan_input_axes scan_input_directions shape split starts strides""",
     _FLOAT: """activation_alpha activation_beta alpha beta bias clip cubic_coeff_a epsilon gamma height_scale
-        lambd mask_filter_value max min momentum p qk_norm_epsilon scale softcap swiglu_limit width_scale""",
+        high lambd low mask_filter_value max mean min momentum p qk_norm_epsilon scale softcap swiglu_limit
+        width_scale""",
     _FLOATS: "activation_params scales",
     _TEXT: """activation activation_type approximate auto_pad coordinate_transformation_mode direction
         equation mode nearest_mode padding_mode reduction""",

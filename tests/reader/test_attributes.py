@@ -7,7 +7,8 @@ from onnxruntime.capi._pybind_state import get_all_operator_schema
 import converter
 from converter.layers.finding import RECOGNISERS
 from converter.reader.attributes import type_problem
-from tests.support.models import model_bytes
+from converter.reader.validity import invalidity_named
+from tests.support.models import model_bytes, model_of
 
 _SAMPLES = {"INT": 1, "INTS": (1,), "FLOAT": 0.5, "FLOATS": (0.5,), "STRING": "a", "STRINGS": ("a",)}
 
@@ -41,3 +42,17 @@ def test_a_mistake_of_ours_is_not_blamed_on_the_model(mistake, monkeypatch):
     monkeypatch.setitem(RECOGNISERS, "Conv", recognise)
     with pytest.raises(mistake, match="ours"):
         converter.convert(conv(), layout="keras", dry_run=True)
+
+
+def pool(**attributes):
+    model = model_of({"w": np.ones(1, "float32")}, [helper.make_node("MaxPool", ["x"], ["y"], **attributes)])
+    model.graph.input.append(helper.make_tensor_value_info("x", 1, [1, 1, 4]))
+    model.graph.output.append(helper.make_tensor_value_info("y", 1, None))
+    return converter.load(model.SerializeToString())
+
+
+def test_a_failure_is_the_models_only_if_onnx_finds_it_invalid():
+    with pytest.raises(converter.ModelError, match=r"not valid ONNX.*kernel_shape"), invalidity_named(pool()):
+        raise TypeError
+    with pytest.raises(TypeError, match="ours"), invalidity_named(pool(kernel_shape=[2])):
+        raise TypeError("ours")
