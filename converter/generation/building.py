@@ -24,6 +24,10 @@ class Builder:
         self.origins: dict[Atom, Var] = {}
         self.known: dict[tuple[Body, Any], Node] = {}
 
+    def sources_of(self, nested: Any) -> tuple[Var, ...]:
+        unknowns = {leaf for size in syms(nested) for leaf in leaves(size)}
+        return tuple(filter(None, map(self.origins.get, sorted(unknowns, key=lambda leaf: leaf.serial))))
+
     def register(self, var: Var) -> Var:
         for size in var.shape if var.kind != "list" else ():
             if isinstance(size, Sym) and (atom := size.atom) and not atom.formula:
@@ -51,6 +55,7 @@ def new_body() -> Iterator[Body]:
     builder.scope = Body(outer)
     try:
         yield builder.scope
+        builder.scope.sources = builder.sources_of(builder.scope.results)
     finally:
         builder.scope, builder.origins = outer, origins
 
@@ -84,11 +89,7 @@ def emit_several(
             if same := builder.known.get((scope, key)):
                 return same.outputs
     node = builder.known[builder.scope, key] = Node(op, args, builder.scope, builder.name)
-    unknowns = {
-        leaf for size in syms([*args.values(), *(b.results for b in bodies)]) for leaf in leaves(size)
-    }
-    found = (builder.origins.get(leaf) for leaf in sorted(unknowns, key=lambda leaf: leaf.serial))
-    node.sources, node.bodies = tuple(filter(None, found)), tuple(bodies)
+    node.sources, node.bodies = builder.sources_of(list(args.values())), tuple(bodies)
     node.outputs = tuple(builder.register(Var(each)) for each in types)
     for var in node.outputs:
         var.node = node

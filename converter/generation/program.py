@@ -78,6 +78,8 @@ class Body:
         self.parent = parent
         self.inputs: list[Var] = []
         self.results: list[Any] = []
+        # The values that settle the Syms among the results.
+        self.sources: tuple[Var, ...] = ()
 
     def around(self) -> Iterator[Body]:
         body: Body | None = self
@@ -98,7 +100,7 @@ class Body:
 
     def captured(self) -> list[Var]:
         """What it reads from outside, constants included."""
-        reads = [*(var for node in self.nodes for var in node.reads), *variables(self.results)]
+        reads = [*(var for node in self.nodes for var in node.reads), *variables(self.results), *self.sources]
         own = set(self.inputs)
         return [v for v in dict.fromkeys(reads) if v not in own and not (v.node and v.node.scope is self)]
 
@@ -165,7 +167,7 @@ def in_order(body: Body, reads: Callable[[Node], Sequence[Var]]) -> list[Node]:
     """The body's nodes, depth first from its results, each after what it `reads`."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack: list[tuple[Node | None, Iterator[Var]]] = [(None, iter(variables(body.results)))]
+    stack: list[tuple[Node | None, Iterator[Var]]] = [(None, iter([*variables(body.results), *body.sources]))]
     while stack:
         node, waiting = stack[-1]
         for var in waiting:

@@ -54,7 +54,7 @@ class Proof:
             self._require(masked, self._compare(masked), may_be_unstable=True)
 
     def _first(self) -> Feed:
-        errors, last = [], None
+        errors, last, doubtful = [], None, None
         for candidate in candidate_feeds(self._reference, self._live, self._trial):
             if last is candidate.onnx:
                 continue
@@ -71,9 +71,13 @@ class Proof:
                 if self._runs(feed) and not (result := self._compare(feed)).unstable:
                     self._require(feed, result)
                     return feed
-            self._require(first, self._compare(first))
-            return first
-        raise errors[0]
+            doubtful = doubtful or first
+            if self._runs(first):
+                break
+        if doubtful is None:
+            raise errors[0]
+        self._require(doubtful, self._compare(doubtful))
+        return doubtful
 
     def _runs(self, feed: Feed) -> bool:
         with suppress(ModelError):

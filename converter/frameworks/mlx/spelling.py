@@ -82,6 +82,12 @@ def _pool(node: Node) -> Code | None:
     )
 
 
+def _log_softmax(node: Node) -> Code | None:
+    """MLX's own crashes the process on an axis of length 1."""
+    length = node["x"].shape[node["axis"]]
+    return Code("nn.log_softmax(x, axis)") if isinstance(length, int) and length > 1 else None
+
+
 def _pad(node: Node) -> Code | None:
     if node["mode"] == "constant":
         return code("mx.pad(x, pads, constant_values=value)", value=node["value"] or 0)
@@ -102,11 +108,11 @@ _TABLE: dict[str, Spell] = {
     **prefixed(
         "nn", "relu relu6 softplus softsign gelu gelu_tanh=gelu_approx silu mish hard_swish=hardswish"
     ),
-    **{op: f"x.{op}(axes, keepdims=keepdims)" for op in ("sum", "mean", "max", "min", "prod", "logsumexp")},
+    **{op: f"x.{op}(axes, keepdims=keepdims)" for op in ("sum", "mean", "max", "min", "prod")},
     **{op: f"x.{op}(axes, keepdims=keepdims).astype(mx.int64)" for op in ("argmax", "argmin")},
     **dict.fromkeys(["max_pool", "avg_pool"], _pool),
     "argsort": "mx.argsort(x, axis).astype(mx.int64)",
-    "log_softmax": "nn.log_softmax(x, axis)",
+    "log_softmax": _log_softmax,
     "elu": "nn.elu(x, alpha=alpha)",
     "leaky_relu": lambda node: (
         Code("nn.leaky_relu(x, slope)") if isinstance(node["slope"], float) and node["slope"] <= 1 else None

@@ -56,7 +56,12 @@ class Constants:
             return self._keep(key, entry, value, bool(is_learned))
         data = entry.tensor.numpy()
         is_uniform = bool((data == data.flat[0]).all()) if data.size else True
-        if is_learned and is_uniform and (is_layers or data.size == 1 or own_name(value.alias)):
+        is_named = is_layers or own_name(value.alias) is not None
+        if (
+            is_learned
+            and is_uniform
+            and (is_named or (data.size == 1 and _looks_learned(data.item(), value.alias)))
+        ):
             # Exporters merge equal parameters, and such ones are equal only until they are trained.
             if data.size > 1:
                 return constant(entry, value.alias, is_trainable=True)
@@ -74,6 +79,13 @@ class Constants:
     def _keep(self, key: object, entry: Entry, value: Value, is_trainable: bool) -> Var:
         var = self._known[key] = constant(entry, value.alias, is_trainable)
         return var
+
+
+def _looks_learned(number: float, name: str) -> bool:
+    """Training leaves no round numbers."""
+    return not (
+        np.float32(f"{number:.4g}") == np.float32(number) or name.isdigit() or "const" in name.lower()
+    )
 
 
 def _is_mask(data: Array) -> bool:

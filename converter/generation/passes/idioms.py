@@ -77,9 +77,24 @@ def with_idioms(program: Body) -> Body:
             return None
         if var.op in ("mul", "div", "clip", "add"):
             return _as_activation(var, expected) or _as_norm(var)
-        return as_attention(var) if var.op == "matmul" else as_swap(var)
+        return as_attention(var) if var.op == "matmul" else as_swap(var) or _as_batched_product(var)
 
     return rewritten(program, rule)
+
+
+def _as_batched_product(var: Var) -> Var | None:
+    """Some exporters make a matrix of a linear layer's input, and give the result its axes back."""
+    if var.op != "reshape":
+        return None
+    product, bias = var["x"], None
+    if product.op == "add" and isinstance(product["y"], Var) and product["y"].rank == 1:
+        product, bias = product["x"], product["y"]
+    if product.op != "matmul" or product["x"].op != "reshape" or product["y"].rank != 2:
+        return None
+    x, matrix = product["x"]["x"], product["y"]
+    if x.shape[-1:] != matrix.shape[:1] or var.shape != (*x.shape[:-1], matrix.shape[1]):
+        return None
+    return ar.add(ar.matmul(x, matrix), bias or 0)
 
 
 def _sampled(compute: Callable[[], Any]) -> Array:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from converter.generation.batching import keep_apart
 from converter.generation.building import emit
 from converter.generation.program import InvalidError, Shape, Type, Var
+from converter.generation.sizes import exact_quotient
 
 
 class Window(NamedTuple):
@@ -97,6 +98,9 @@ def resize(x: Var, shape: Shape, scales: Sequence[Any] | None, sampling: Samplin
     if shape == x.shape and not is_scaled:
         return x
     keep_apart(before for before, after in zip(x.shape, shape) if before != after)
+    ratios = [exact_quotient(after, before) for before, after in zip(x.shape, shape)]
+    if scales is None and all(isinstance(ratio, int) for ratio in ratios):
+        scales = ratios
     is_spatial = x.rank > 2 and shape[:2] == x.shape[:2] and set((scales or [1])[:2]) == {1}
     args = {"shape": shape, "scales": scales, "is_spatial": is_spatial, **sampling._asdict()}
     return emit("resize", Type(x.dtype, shape), x=x, **args)

@@ -247,13 +247,12 @@ class Method:
             name: slot_value(slot, statement.operands.__getitem__, int) for name, slot in statement.form.holes
         }
 
-    def _set(self, names: Sequence[str], values: Sequence[ast.expr], depth: int) -> bool:
+    def _set(self, names: Sequence[str], values: Sequence[ast.expr], depth: int) -> None:
         pairs = [
             (name, source) for name, source in zip(names, map(text, values)) if name not in (source, "_")
         ]
         if pairs:
             self.line(" = ".join(map(", ".join, zip(*pairs))), depth)
-        return bool(pairs)
 
     def _branch(self, statement: Statement, depth: int, dying: Sequence[Var], used: Sequence[Var]) -> None:
         condition = text(self._value(self._arguments(statement)["condition"]))
@@ -265,10 +264,7 @@ class Method:
             counts = routine.use_counts()
             kept = zip(routine.results, (name for name in names if name != "_"))
             self._leaving |= {var: name for var, name in kept if counts[var] == 1 and var not in self._values}
-            if not self._set(
-                [name for name in names if name != "_"], self.write(routine, depth + 1), depth + 1
-            ):
-                self.line("pass", depth + 1)
+            self._set([name for name in names if name != "_"], self.write(routine, depth + 1), depth + 1)
 
     def _loop(self, statement: Statement, depth: int, dying: Sequence[Var], used: Sequence[Var]) -> None:
         (body,), stated = statement.routines, self._arguments(statement)
@@ -296,7 +292,8 @@ class Method:
         for name, value in zip(lists, results[len(state) :]):
             self.line(f"{name}.append({text(value)})", depth + 1)
         flags = [] if body.results[0] is None else [flag]
-        if not self._set([*flags, *names], [*[goes_on][: len(flags)], *results], depth + 1) and not lists:
+        self._set([*flags, *names], [*[goes_on][: len(flags)], *results], depth + 1)
+        if self.lines[-1].endswith(":"):
             self.line("pass", depth + 1)
         self._free([going, index, *(var for var in statement.outputs if var not in used)])
 

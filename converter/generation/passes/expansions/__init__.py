@@ -31,6 +31,11 @@ class Expanding(Rewriter):
         if lacking := sorted(types.intersection(spelling.storage_types)):
             raise ConversionError(f"{spelling.layout.title} cannot compute in {lacking[0]}")
 
+        if "float64" in spelling.held and any(var.dtype == "float64" for var in program.inputs):
+            raise ConversionError(
+                f"an input is float64, which {spelling.layout.title} would round to float32"
+            )
+
     def has_work(self) -> bool:
         return bool(self._declined)
 

@@ -33,6 +33,13 @@ def _signed(function: Callable[[Any, Any], Var], takes_both_signs: bool) -> Call
     return expand
 
 
+def _log_sum_exp(x: Var, axes: Sequence[int], keepdims: bool) -> Var:
+    top = ar.reduce("max", x, axes)
+    top = ar.where(ar.elementwise("isinf", x=top), 0.0, top)
+    result = ar.add(ar.log(ar.reduce("sum", ar.exp(ar.sub(x, top)), axes)), top)
+    return result if keepdims else shaping.squeeze(result, axes)
+
+
 def _standardise(x: Var, axes: Sequence[int], epsilon: float, centres: bool) -> Var:
     x = ar.sub(x, ar.reduce("mean", x, axes)) if centres else x
     return ar.mul(x, ar.rsqrt(ar.add(ar.reduce("mean", ar.power(x, 2), axes), epsilon)))
@@ -124,6 +131,8 @@ EXPANSIONS: dict[str, Callable[..., Any]] = {
     "leaky_relu": lambda x, slope: ar.where(ar.less(x, 0), ar.mul(x, slope), x),
     "truncdiv": _signed(ar.binary("floordiv"), takes_both_signs=True),
     "fmod": _signed(ar.mod, takes_both_signs=False),
+    "logsumexp": _log_sum_exp,
+    "log_softmax": lambda x, axis: ar.sub(x, _log_sum_exp(x, [axis], True)),
     "standardise": _standardise,
     "batch_norm": _batch_norm,
     "attention": _attention,
