@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from converter.api.calls import public
 from converter.api.load import load
 from converter.api.tuned import Solved, Tuned, from_checkpoint
+from converter.checkpoints import is_checkpoint_path
 from converter.errors import ConfigError, ConversionError, OutputError
 from converter.mapping.config import ConfigSource, load_config
 from converter.pipeline.staging import check_replaceable
@@ -139,7 +140,7 @@ def refit(
         raise OutputError(
             f"{path}: this is a folder; name the file, as in {os.path.join(path, 'model.onnx')}"
         )
-    if os.path.splitext(path)[1].lower() in TEXT_FORMS:
+    if os.path.splitext(path)[1].lower() in TEXT_FORMS or is_checkpoint_path(path):
         raise OutputError(f"{path}: refit writes binary ONNX; name the file with .onnx")
     if isinstance(model, list | tuple):
         raise ConfigError("refit takes one ONNX file at a time")

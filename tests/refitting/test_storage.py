@@ -137,7 +137,7 @@ def test_no_input_is_replaced(external, tmp_path):
     source, old = external
     weights = saved(tmp_path, old)
     for output in (source, weights, source.parent / "one"):
-        with pytest.raises(OutputError, match="never replaced"):
+        with pytest.raises(OutputError, match="binary ONNX" if output is weights else "never replaced"):
             converter.refit(source, weights, output, force=True)
 
 
