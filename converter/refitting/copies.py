@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -61,12 +62,22 @@ class Copies:
                 ):
                     self.ties.setdefault(twin, form)
 
-    def follow(self, traced: Iterable[Known] = (), in_part: Collection[str] = ()) -> list[str]:
-        """Gives the stored tensors that changed. `traced` are the values of the user's model, and `in_part`
-        the tensors of which the port may have read only some elements.
+    def spread(self, traced: Iterable[Known], in_part: Collection[str]) -> None:
+        """For the tensors of which the port may have read only some elements, as of a table spread out.
+
+        `traced` are the values of the user's model.
         """
-        solution, before = self._solution, dict(self._solution.new)
-        whole = [value.weight for value in self._readers if self._placed.issuperset(value.weight.sources)]
+        known = _by_size(traced)
+        for value in self._readers:
+            sources = value.weight.sources
+            if self._placed.issuperset(sources) and any(name in in_part for name in sources):
+                goal = self._goal(value, known.get(value.weight.tensor.size, ()), is_loose=False)
+                self._solution.meet(filter(None, [goal]), loosely=True)
+
+    def follow(self, traced: Iterable[Known], followed: Collection[str]) -> list[str]:
+        """For the tensors that are neither placed nor `followed` already. Gives those that changed."""
+        solution, settled = self._solution, {*self._placed, *followed}
+        whole = [value.weight for value in self._readers if settled.issuperset(value.weight.sources)]
         stored = (
             Known(
                 e.tensor.shape,
@@ -82,18 +93,14 @@ class Copies:
             Goal(v.weight.sources[0], v.weight, solution.unrounded(first)) for v, first in self.ties.items()
         ]
         for value in self._readers:
-            sources, size = value.weight.sources, value.weight.tensor.size
-            is_loose = not self._placed.issuperset(sources)
-            if value not in self.ties and (is_loose or any(name in in_part for name in sources)):
-                found = (self._goal(value, tier.get(size, ()), is_loose) for tier in tiers[: 1 + is_loose])
-                goals += filter(None, [next(filter(None, found), None)])
+            if value not in self.ties and not settled.issuperset(value.weight.sources):
+                found = (
+                    self._goal(value, tier.get(value.weight.tensor.size, ()), is_loose=True) for tier in tiers
+                )
+                goals += islice(filter(None, found), 1)
         for goal in goals:
             solution.meet([goal], loosely=True)
-        return [
-            name
-            for name, new in solution.new.items()
-            if new is not before.get(name) and name not in self._placed
-        ]
+        return [name for name in solution.new if name not in settled]
 
     def _now(self, entry: Entry) -> Array:
         return _floats(self._solution.unrounded(entry))

@@ -140,7 +140,7 @@ def follow(
         from converter.graph import build_graph
         from converter.refitting.copies import Copies
 
-        followed += Copies(solution, build_graph(parted.model), {*placed, *followed}).follow()
+        followed += Copies(solution, build_graph(parted.model), placed).follow((), followed)
     return followed
 
 

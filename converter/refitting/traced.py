@@ -79,25 +79,31 @@ class Traced:
 
     def solve(self, parts: Callable[[Reference, Trial], Iterable[LiveModel]]) -> Solution:
         """`parts` gives the members of the model that may be what the file computes."""
-        entries, refolding = self._match.entries, self._refolding
         with closing(Reference(self._parted.model, self._graph)) as reference, np.errstate(all="ignore"):
             with self._live.borrowing(changed_tensors(self._match)):
                 first = agreeing_trace(parts(reference, self._trial), reference, self._trial)
                 traces = [first, *self._other_branches(first, reference)]
             for trace in traces:
                 self._proofs.append((trace.live, trace.run.feed, trace.pairing))
-                refolding.refold(trace.run.tape, trace.pairing.values())
-            solution = Solution(self._parted.model)
-            solution.meet(self._final_goals(traces))
-            placed = {name for entry in entries.values() for name in entry.sources}
-            self.followed = solution.follow_families(self._parted, placed)
-            copies = Copies(solution, self._graph, {*placed, *self.followed})
-            cut = (e for e in entries.values() if any(step.op in ("slice", "take") for step in e.history))
-            in_part = {name for entry in cut for name in entry.sources}
-            self._ties = copies.ties
-            if self._changed:
-                self.followed += copies.follow(chain(*map(self._known, traces), self._given_parts()), in_part)
-            self._account(copies.reached)
+                self._refolding.refold(trace.run.tape, trace.pairing.values())
+            return self._solution(traces)
+
+    def _solution(self, traces: Sequence[Trace]) -> Solution:
+        entries, solution = self._match.entries.values(), Solution(self._parted.model)
+        placed = {name for entry in entries for name in entry.sources}
+        copies = Copies(solution, self._graph, placed)
+        self._ties = copies.ties
+        if not self._changed:
+            return solution
+        known = list(chain(*map(self._known, traces), self._given_parts()))
+        cut = (entry for entry in entries if any(step.op in ("slice", "take") for step in entry.history))
+        copies.spread(known, {name for entry in cut for name in entry.sources})
+        goals, spread = list(self._final_goals(traces)), set(solution.new)
+        solution.meet(goal for goal in goals if spread.isdisjoint(goal.entry.sources))
+        solution.meet((goal for goal in goals if not spread.isdisjoint(goal.entry.sources)), loosely=True)
+        self.followed = solution.follow_families(self._parted, placed)
+        self.followed += copies.follow(known, self.followed)
+        self._account(copies.reached)
         return solution
 
     def prove(self, new: Model, solution: Solution) -> None:

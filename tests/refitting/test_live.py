@@ -1,6 +1,7 @@
 """Tuned models, whose tape says what the exporter folded."""
 
 import copy
+import runpy
 
 import numpy as np
 import pytest
@@ -11,10 +12,10 @@ from torch.nn.utils.parametrizations import weight_norm
 
 import converter
 from converter import ConfigError, ConversionError, MatchError
-from tests.layers.graphs import assert_close, export, randomised, run
+from tests.layers.graphs import Graph, assert_close, export, randomised, run
 from tests.lockstep import frameworks
 from tests.lockstep.frameworks import IMAGES
-from tests.refitting.helpers import assert_computes, refitted, state_of, stored, tuned
+from tests.refitting.helpers import assert_computes, nudged, ported, refitted, state_of, stored, tuned
 from tests.support import exports
 from tests.support.models import assert_identical, branch, graph_of, model_of
 from tests.support.ports import Net
@@ -132,6 +133,28 @@ def test_types_stay_as_they_are(file, own, tmp_path):
             refitted(source, model, tmp_path)
 
 
+def test_a_spread_table_beside_a_mask(tmp_path):
+    """The port reads the table out of the sum of the two, but only the table may change."""
+    mask, places = (
+        -100.0 * (torch.arange(12).reshape(2, 1, 6) % 3 == 0),
+        torch.arange(6)[:, None] - torch.arange(6) + 5,
+    )
+    model = randomised(
+        Net(
+            lambda m, x: (m.fc(x) + (mask + m.table[places])).softmax(-1),
+            fc=nn.Linear(6, 6),
+            table=vector(11),
+        )
+    )
+    graph = Graph(2, 6, 6)
+    product = graph.node("MatMul", "x", model.fc.weight.detach().numpy().T)
+    bias = graph.node("Add", mask.numpy(), model.table[places].detach().numpy())
+    graph.node("Softmax", graph.node("Add", graph.node("Add", product, model.fc.bias.detach().numpy()), bias))
+    result, path = refitted(graph.bytes(), tuned(model), tmp_path)
+    assert len(result.changed) == 3
+    assert_close(run(path, X.numpy()), model(X).detach().numpy())
+
+
 def test_every_branch_is_folded_and_proved(tmp_path):
     class Branches(nn.Module):
         def __init__(self):
@@ -195,6 +218,14 @@ def test_a_hugging_face_folder(tmp_path):
     )
 
 
+def test_a_generated_model(tmp_path):
+    source, _ = frameworks.exported(frameworks.pytorch(), IMAGES)
+    code, weights = converter.generate(source, tmp_path / "generated", layout="pytorch").files
+    assert refitted(source, weights, tmp_path, like=f"{code}:build")[1].read_bytes() == source
+    model = tuned(runpy.run_path(code)["load"]())
+    assert_computes(refitted(source, model, tmp_path)[1], model, torch.from_numpy(IMAGES))
+
+
 def test_the_proof_stops_a_wrong_file(tmp_path, monkeypatch):
     source = export(model := nn.Linear(6, 2), X)
     monkeypatch.setattr("converter.refitting.solving.Solution.meet", lambda *_, **__: None)
@@ -218,7 +249,7 @@ def train_keras(model):
     model.compile(keras.optimizers.SGD(0.05), "mse")
     for _ in range(3):
         model.train_on_batch(BATCH, np.zeros((4, 5)))
-    return model(np.moveaxis(IMAGES, 1, -1))
+    return keras.ops.convert_to_numpy(model(np.moveaxis(IMAGES, 1, -1)))
 
 
 def train_flax(model):
@@ -263,20 +294,17 @@ def test_port_train_and_refit(framework, tmp_path):
 
 
 def test_linen_variables(rng, tmp_path):
-    from safetensors.numpy import load_file
+    from flax import linen
+    from flax.traverse_util import unflatten_dict
 
-    from examples.arcface import arcface_flax_linen as example
-    from scripts.make_arcface import EXAMPLE
-    from tests.refitting.helpers import nudged, saved
+    class Linen(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            return linen.BatchNorm(use_running_average=True)(linen.Dense(4, use_bias=False)(x))
 
-    converter.convert(EXAMPLE, tmp_path / "port.safetensors", config="arcface-r50", layout="flax-linen")
-    weights, module = (
-        saved(tmp_path, nudged(load_file(tmp_path / "port.safetensors"), rng, 0.02)),
-        example.narrow(),
-    )
+    source, x = export(randomised(nn.Linear(6, 4)), X[0]), X[0].numpy()
     with pytest.raises(ConfigError, match="holds no weights"):
-        refitted(EXAMPLE, module, tmp_path)
-    images = rng.standard_normal((1, 3, 112, 112), np.float32)
-    expected = np.asarray(module.apply(example.load(module, weights), np.moveaxis(images, 1, -1)))
-    for options in ({"like": module}, {"config": "arcface-r50", "layout": "flax-linen"}):
-        assert_close(run(refitted(EXAMPLE, weights, tmp_path, **options)[1], images), expected, 2e-5)
+        refitted(source, Linen(), tmp_path)
+    variables = nudged(ported(source, like=Linen()), rng)
+    expected = np.asarray(Linen().apply(unflatten_dict(variables, sep="."), x))
+    assert_close(run(refitted(source, variables, tmp_path, like=Linen())[1], x), expected)
