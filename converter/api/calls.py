@@ -8,6 +8,7 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar
 
+from converter.interrupts import dutifully
 from converter.paths import expanded
 from converter.tensor.origins import Watch
 
@@ -42,9 +43,10 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
         call, being_handled = object(), sys.exception()
         prepared = partial(_prepared, call)
         given = [*map(prepared, positional, arguments), *arguments[len(positional) :]]
+        named = {name: prepared(name, value) for name, value in keywords.items()}
         try:
             with Watch():
-                return function(*given, **{name: prepared(name, value) for name, value in keywords.items()})
+                return dutifully(partial(function, *given, **named))
         except (Exception, _FromCallback) as error:
             if (cause := _hidden_cause(error, being_handled)) is None:
                 raise

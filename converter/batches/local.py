@@ -17,7 +17,7 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from converter.batches.job import Job, JobResult, Listener, failure
-from converter.interrupts import signals_deferred
+from converter.interrupts import Duty, signals_deferred
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[1:]; from converter.batches.worker import serve; serve()"
 _ATTEMPTS = 2
@@ -38,6 +38,15 @@ def run_locally(jobs: Sequence[Job], count: int, listener: Listener) -> None:
     waiting = deque(jobs)
     results: SimpleQueue[tuple[Job, JobResult | float]] = SimpleQueue()
     workers = [_Worker(waiting, results, listener.advanced is not None) for _ in range(min(count, len(jobs)))]
+
+    def dismiss() -> None:
+        waiting.clear()
+        for worker in workers:
+            worker.dismiss()
+        for worker in workers:
+            worker.wait()
+
+    dismissing = Duty(dismiss)
     try:
         with signals_deferred():
             for worker in workers:
@@ -54,12 +63,7 @@ def run_locally(jobs: Sequence[Job], count: int, listener: Listener) -> None:
             elif listener.advanced:
                 listener.advanced(job, news)
     finally:
-        with signals_deferred():
-            waiting.clear()
-            for worker in workers:
-                worker.dismiss()
-            for worker in workers:
-                worker.wait()
+        dismissing.do()
 
 
 class _Worker(threading.Thread):

@@ -19,7 +19,7 @@ from converter.batches.options import ConfigText
 from converter.batches.recipe import Recipe
 from converter.batches.records import Record
 from converter.errors import ModelError, OutputError, WeightportError
-from converter.interrupts import signals_deferred
+from converter.interrupts import dutifully, signals_deferred
 from converter.pipeline import shards, staging
 from converter.pipeline.staging import check_replaceable
 from converter.pipeline.stream import Progress
@@ -39,7 +39,7 @@ def run_job(job: Job, advanced: Callable[[float], None] | None = None) -> JobRes
     started = time.perf_counter()
     try:
         with Watch():
-            result = _run(job, _progress_options(job, advanced) if advanced else {})
+            result = dutifully(partial(_run, job, _progress_options(job, advanced) if advanced else {}))
     except WeightportError as error:
         result = failure(job, str(error))
     except Exception as error:  # Whatever one model does, the others go on.

@@ -16,7 +16,7 @@ from contextvars import ContextVar
 from zlib import crc32
 
 from converter.errors import OutputError
-from converter.interrupts import signals_deferred
+from converter.interrupts import Duty, signals_deferred
 from converter.pipeline import locking
 from converter.tensor.origins import settle_watched
 
@@ -166,26 +166,53 @@ def _send(path: str, text: str) -> None:
         raise OutputError(f"{path}: cannot be written: {error.strerror}") from error
 
 
+class _Claim:
+    """One attempt at the lock of a staging folder."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder, self._lock = folder, os.path.join(folder, _LOCK)
+        self._descriptor: int | None = None
+        self._is_held = False
+
+    def take(self) -> bool:
+        with signals_deferred():
+            self._descriptor = _open_lock(self._folder, self._lock)
+        if self._descriptor is None:
+            return False
+        self._is_held = locking.lock(self._descriptor, wait=True)
+        # The run that we waited for has removed its lock file.
+        return _is_open_as(self._lock, self._descriptor)
+
+    def release(self) -> None:
+        if (descriptor := self._descriptor) is None:
+            return
+        is_ours = False
+        with suppress(OSError):
+            # A run that was interrupted before it had the lock still removes the folder that it made.
+            is_held = self._is_held or locking.lock(descriptor, wait=False)
+            if is_ours := is_held and _is_open_as(self._lock, descriptor):
+                _clear(self._folder)
+                os.unlink(self._lock)
+        locking.unlock(descriptor)
+        os.close(descriptor)
+        if is_ours:
+            with suppress(OSError):
+                if sys.platform == "win32":  # There, an open file cannot be removed.
+                    os.unlink(self._lock)
+                os.rmdir(self._folder)
+
+
 @contextmanager
 def _locked(folder: str) -> Iterator[None]:
-    lock = os.path.join(folder, _LOCK)
     while True:
-        descriptor, held = None, False
+        claim = _Claim(folder)
+        releasing = Duty(claim.release)
         try:
-            with signals_deferred():
-                descriptor = _open_lock(folder, lock)
-                held = descriptor is not None and locking.lock(descriptor, wait=False)
-            if descriptor is None:
-                continue
-            held = held or locking.lock(descriptor, wait=True)
-            # The run that we waited for has removed its lock file.
-            if _is_open_as(lock, descriptor):
+            if claim.take():
                 yield
                 return
         finally:
-            if descriptor is not None:
-                with signals_deferred():
-                    _release(folder, lock, descriptor, held and _is_open_as(lock, descriptor))
+            releasing.do()
 
 
 def _open_lock(folder: str, lock: str) -> int | None:
@@ -199,20 +226,6 @@ def _open_lock(folder: str, lock: str) -> int | None:
         return os.open(lock, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o666)
     except FileNotFoundError:
         return None
-
-
-def _release(folder: str, lock: str, descriptor: int, ours: bool) -> None:
-    if ours:
-        with suppress(OSError):
-            _clear(folder)
-            os.unlink(lock)
-    locking.unlock(descriptor)
-    os.close(descriptor)
-    if ours:
-        with suppress(OSError):
-            if sys.platform == "win32":  # There, an open file cannot be removed.
-                os.unlink(lock)
-            os.rmdir(folder)
 
 
 def _clear(folder: str) -> None:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Self, TypeAlias
 
-from converter.interrupts import start_thread
+from converter.interrupts import Duty, start_thread
 from converter.tensor import Piece, Stored, Tensor
 from converter.tensor.base import piece_bytes
 
@@ -75,13 +75,14 @@ class _Helpers:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._threads: list[Thread] = []
         self._is_stopped = False
+        self.stopping = Duty(self._stop)
 
     def offer(self, job: _Job) -> None:
         self._jobs.put(job)
         if len(self._threads) < _THREADS:
             start_thread(self._work, self._threads)
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         self._is_stopped = True
         for _ in self._threads:
             self._jobs.put(None)
@@ -152,7 +153,7 @@ class FileContents:
 
     def __exit__(self, *_: object) -> None:
         if self._helpers is not None:
-            self._helpers.stop()
+            self._helpers.stopping.do()
 
 
 def _load_of(tensor: Tensor) -> int:

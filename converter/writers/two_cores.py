@@ -15,7 +15,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any
 
-from converter.interrupts import start_thread
+from converter.interrupts import Duty, start_thread
 
 # Faults the pages in, and reports a full disk as an error and not as SIGBUS. Linux has it from 5.14.
 _MADV_POPULATE_WRITE = 23
@@ -37,6 +37,7 @@ class TwoCoreFile(io.BufferedWriter):
         self._can_map = True
         self._error: OSError | None = None
         self._threads: list[Thread] = []
+        self._closing = Duty(self._finish)
 
     def write(self, block: Any) -> int:
         # Computed blocks keep the other core busy already.
@@ -53,6 +54,9 @@ class TwoCoreFile(io.BufferedWriter):
         return len(block)
 
     def close(self) -> None:
+        self._closing.do()
+
+    def _finish(self) -> None:
         try:
             self._waiting.put(None)
             for thread in self._threads:
@@ -86,8 +90,6 @@ class TwoCoreFile(io.BufferedWriter):
                     block, offset = block[written:], offset + written
             except OSError as error:
                 self._error = error
-            except ValueError:  # A second Ctrl-C has closed the file.
-                return
             self._room.put(None)
 
 
