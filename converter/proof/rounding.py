@@ -16,7 +16,7 @@ from converter.proof.outputs import errors_of
 from converter.proof.precision import FLOAT32, Precision
 from converter.proof.reference import Reference
 from converter.proof.rewriting import rewritten
-from converter.proof.sums import NORMS, PRODUCTS, SHORT_SUM, SUMS, summed_shapes, summing_unit
+from converter.proof.sums import NORMS, PRODUCTS, SHORT_SUM, SUMS, fourier_unit, summed_shapes, summing_unit
 from converter.tensor import Array, Shape
 
 GAIN = 3
@@ -35,7 +35,6 @@ _NOT_FLOAT = {
 }
 # Sums of whole numbers, such as a voice's durations, are exact.
 _WHOLE = {"Floor", "Ceil", "Round"}
-_FOURIER = 16 * FLOAT32
 _FLOAT_CODES = (1, 10, 11, 16)
 
 
@@ -143,7 +142,7 @@ class _Injector:
         if kind == "STFT":
             # Every bin has an error of its frame's size, even a part that is zero in exact arithmetic.
             size = add("ReduceMax", add("Abs", results[0]), axes=(2, 3))
-            error = add("Mul", size, self._around(add, results[0], 0, _FOURIER))
+            error = add("Mul", size, self._around(add, results[0], 0, fourier_unit(op)))
             results[0] = add("Add", results[0], error)
         if kind == "Softmax":
             # One sum divides a whole row.

@@ -35,6 +35,7 @@ SUMS = {
 SHORT_SUM = 4 * FLOAT32
 # Past about this many terms, a running total rounds each new one the same way.
 _LONG_SUM = 10_000
+_FFT_UNITS = 16
 
 
 def summed_shapes(reference: Reference, feed: Mapping[str, Array]) -> dict[Value, Shape]:
@@ -63,6 +64,16 @@ def summing_unit(op: Op, input_shape: Shape | None) -> float:
     terms = _terms(op, input_shape)
     drift = min((terms / _LONG_SUM) ** 2, terms / 100)
     return float(SHORT_SUM + FLOAT32 * (terms**0.5 / 4 if op.type in PRODUCTS else terms**0.5 / 8 + drift))
+
+
+def fourier_unit(op: Op) -> float:
+    """An STFT's error, as a share of its frame's largest bin.
+
+    Unless the frame's length is a power of two, onnxruntime's error grows in proportion to it.
+    """
+    length = op.input(3).scalar() or next(iter(op.input(2).shape or ()), None)
+    units = length / 4 if isinstance(length, int) and length.bit_count() > 1 else 0
+    return FLOAT32 * max(units, _FFT_UNITS)
 
 
 def _has_matrix(op: Op) -> bool:
