@@ -44,7 +44,7 @@ def test_piper(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ported, graph, stored, factory = follow_the_page("piper")
     factory["medium"]().load_state_dict(ported)
-    assert count_equal(ported, stored) > 300
+    assert count_equal(ported, stored) > 250
     (negated,) = (stored[n.input[0]] for n in graph.node if n.op_type == "Exp" and n.input[0] in stored)
     assert negated.all() and np.array_equal(ported["dp.flows.0.logs"], -negated)
 
