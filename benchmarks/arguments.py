@@ -17,7 +17,7 @@ def parse(arguments=None):
     add("--only", nargs="+", metavar="PATTERN", help="run the rows whose name contains one; * is a wildcard")
     add("--runs", type=int, default=3, metavar="N", help="runs of each command (default: 3)")
     add("--scale", type=float, default=1.0, metavar="X", help="resize the inputs; the goals are for 1")
-    add("--models", type=_absolute, metavar="FOLDER", help="add a row for the real models in this folder")
+    add("--models", type=_absolute, metavar="FOLDER", help="add rows for the real models in this folder")
     add("--work", type=_absolute, default=work, metavar="FOLDER", help="for environments, inputs and results")
     add("--python", type=_absolute, metavar="PATH", help="an interpreter that already has weightport")
     add("--publish", action="store_true", help="update docs/benchmarks.md and docs/benchmarks.svg")

@@ -23,7 +23,7 @@ def draw(bars, path):
     axes.set_yticks(range(len(bars)), [bar["name"] for bar in bars])
     axes.tick_params(axis="y", length=0)
     axes.margins(x=0.08)
-    axes.set(ylim=(len(bars) - 0.4, -0.6), xlabel="times as fast as the faster onnx + numpy script")
+    axes.set(ylim=(len(bars) - 0.4, -0.6), xlabel="times as fast as the fastest peer")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
     figure.savefig(path, bbox_inches="tight", metadata={"Date": None, "Creator": None})

@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import ROOT
+from benchmarks.peers.converters import CONVERTERS
 
 # Later ml_dtypes are slow to import, and beating that would prove nothing.
 PEERS = ["onnx", "onnx-ir", "safetensors", "h5py", "numpy", "ml_dtypes<0.6"]
@@ -14,6 +15,12 @@ TORCH = "torch==2.13.0"
 
 def peers_python(work):
     return _environment(work / "peers", PEERS)
+
+
+def equip_pytorch_peers(work):
+    _environment(work / "peers", [TORCH, "onnxruntime", "transformers"])
+    # Their one further dependency is torchvision, which would replace PyTorch with a build of several GB.
+    _environment(work / "peers", CONVERTERS, "--no-deps")
 
 
 def weightport_python(work, extras):
@@ -27,7 +34,7 @@ def weightport_python(work, extras):
     return python
 
 
-def _environment(folder, requirements):
+def _environment(folder, requirements, *flags):
     python, record = folder / "bin" / "python", folder / "installed.txt"
     if not record.exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
@@ -35,7 +42,7 @@ def _environment(folder, requirements):
     installed = record.read_text().split()
     if missing := [name for name in requirements if name not in installed]:
         print(f"Installing {', '.join(missing)} in {folder}", file=sys.stderr)
-        _pip(python, "install", *missing)
+        _pip(python, "install", *flags, *missing)
         record.write_text("\n".join(installed + missing))
     return python
 

@@ -82,9 +82,11 @@ def matrices(folder, blocks, width, storage="raw"):
 
 
 def tuned_matrices(folder, blocks, width):
+    """With new weights, in files that are named after the edit that would have ported them."""
     matrices(folder, blocks, width)
     weights = {name: array * 0.9 for name, array in WithOnnx(folder / "model.onnx").weights()}
-    save_file(weights, folder / "tuned.safetensors")
+    save_file(weights, folder / "dump.safetensors")
+    save_file({name: array.T.copy() for name, array in weights.items()}, folder / "transpose.safetensors")
 
 
 def one_matrix(folder, side):

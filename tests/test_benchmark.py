@@ -5,12 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
-from benchmarks import checks, table
+from benchmarks import checks, commands, inputs, table
 from benchmarks.commands import Command, Setup
 from benchmarks.measuring import execute, measure
 from benchmarks.peers.__main__ import save
-from benchmarks.rows import Row
+from benchmarks.rows import ROWS, Row
 
 needs_wait4 = pytest.mark.skipif(sys.platform == "win32", reason="the benchmark runs on Linux and macOS")
 
@@ -69,6 +70,28 @@ def test_the_slower_interface_is_judged_against_the_faster_peer():
     assert table.line(row, result | {"peak": 300e6}).endswith("**MISSED** 256 MB |")
 
 
+def test_a_row_that_edits_may_meet_either_of_two_goals():
+    row, result = Row("row", "1GB", goal=3, or_cp=True), {"cp": 1, "onnx": 3, "cli": 1.2, "peak": 1}
+    assert table.judge(row, result).met
+    assert table.judge(row, result | {"cp": 0.1, "onnx": 4}).met
+    assert not table.judge(row, result | {"cp": 0.1}).met
+
+
+def test_a_cost_is_judged_as_a_multiple_of_the_peers():
+    row = Row("row", "arcface", job="forward", goal=1.1, cost=True)
+    assert table.line(row, {"by hand": 0.1, "api": 0.105}).endswith(
+        "| 1.05× as long | ≤ 1.1× as long | met |"
+    )
+    assert not table.judge(row, {"by hand": 0.1, "api": 0.12}).met
+    assert not table.judge(row, {"by hand": 1, "api": 1, "peak": 2, "peer_peak": 1}).met
+
+
+def test_the_notes_name_the_peer_and_those_left_out():
+    result = {"onnx2fx": 3, "onnx2torch": 2, "cli": 1, "left_out": ["pnnx"]}
+    (note,) = table.notes([(Row("row", "minilm"), result), (Row("other", "1GB"), {"onnx": 1})])
+    assert note == "- row: the peer is onnx2torch. Left out, as failing or wrong on this file: pnnx."
+
+
 @needs_wait4
 def test_a_tiny_row_runs(bench):
     result = measure(Row("row", "100MB", "float16", {"dtype": "float16"}), bench)
@@ -77,8 +100,9 @@ def test_a_tiny_row_runs(bench):
 
 
 @needs_wait4
-def test_a_refit_gives_the_peers_own_bytes(bench):
-    result = measure(Row("row", "1GB-tuned", suffix=".onnx", job="refit"), bench)
+@pytest.mark.parametrize("row", [row for row in ROWS if row.job == "refit"], ids=lambda row: row.edit)
+def test_a_refit_gives_the_peers_own_bytes(bench, row):
+    result = measure(row, bench)
     assert set(result) == {"cp", "onnx", "cli", "api", "peak"}
 
 
@@ -86,6 +110,19 @@ def test_a_refit_gives_the_peers_own_bytes(bench):
 def test_a_row_fails_when_the_outputs_differ(bench):
     with pytest.raises(checks.Failure, match="CLI's output is wrong"):
         measure(Row("row", "100MB", "flip"), bench)
+
+
+@needs_wait4
+def test_a_generated_model_with_other_weights_is_caught(bench):
+    pytest.importorskip("torch")
+    model = inputs.prepare("100MB", bench) / "model.onnx"
+    row = Row("row", "100MB", options={"layout": "pytorch", "proof": False}, job="generate")
+    execute(commands.weightport(row, model, bench)["cli"], bench)
+    execute(commands.run_generated(model, bench), bench)
+    (weights,) = bench.output.glob("*.safetensors")
+    save_file({name: array * 1.01 for name, array in load_file(weights).items()}, weights)
+    with pytest.raises(checks.Failure, match="differs from onnxruntime"):
+        execute(commands.run_generated(model, bench), bench)
 
 
 @needs_wait4

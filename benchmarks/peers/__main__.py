@@ -41,23 +41,39 @@ def save_shards(weights, path, limit):
         json.dump({"weight_map": places}, index)
 
 
-def refit(model, weights, output):
+def check_shapes(weights, template):
+    from safetensors import safe_open
+
+    with safe_open(template, "numpy") as file:
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
+    if shapes != {name: array.shape for name, array in weights.items()}:
+        sys.exit("the weights do not fit the template")
+    return weights
+
+
+def refit(model, weights, output, transposed):
     import onnx
     from safetensors.numpy import load_file
 
     proto, tuned = onnx.load(model), load_file(weights)
     for tensor in proto.graph.initializer:
-        tensor.raw_data = tuned[tensor.name].tobytes()
+        array = tuned[tensor.name]
+        tensor.raw_data = (array.T if transposed else array).tobytes()
     onnx.save(proto, output)
 
 
-def main(reader, job, edit, model, *arguments):
-    read, edit = READERS[reader], EDITS[edit]
+def main(reader, job, edit_name, model, *arguments):
+    read, edit = READERS[reader], EDITS[edit_name]
     match job, arguments:
         case "convert", [output]:
             save(edit(read(model)), output)
         case "convert", [output, limit]:
             save_shards(edit(read(model)), output, int(limit))
+        case "like", [template, output]:
+            save(check_shapes(edit(read(model)), template), output)
+        case "match", [template, output]:
+            with open(output, "w") as file:
+                json.dump(list(check_shapes(edit(read(model)), template)), file)
         case "batch", [folder]:
             for name in os.listdir(model):
                 output = os.path.join(folder, name.replace(".onnx", ".safetensors"))
@@ -70,7 +86,7 @@ def main(reader, job, edit, model, *arguments):
             theirs = load_file(other)
             print(*(name for name, array in read(model).weights() if not np.array_equal(array, theirs[name])))
         case "refit", [weights, output]:
-            refit(model, weights, output)
+            refit(model, weights, output, edit_name == "transpose")
         case _:
             sys.exit(__doc__)
 
