@@ -119,7 +119,9 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("command", ["convert", "inspect", "diff", "match", "verify", "batch", "refit"])
+@pytest.mark.parametrize(
+    "command", ["convert", "inspect", "diff", "match", "verify", "batch", "refit", "generate"]
+)
 def test_help_has_an_example(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])

@@ -118,12 +118,15 @@ class Rewriter:
     def new(self, old: Any) -> Any:
         return mapped(old, lambda item: self.made.get(item, item) if isinstance(item, Var) else item)
 
+    def new_input(self, var: Var) -> Var:
+        return parameter(var.type, var.name)
+
     def arguments(self, node: Node) -> dict[str, Any]:
         return {name: self.new(value) for name, value in node.args.items()}
 
     def fill(self, old: Body, new: Body) -> None:
         builder = current()
-        self.made |= {var: parameter(var.type, var.name) for var in old.inputs}
+        self.made |= {var: self.new_input(var) for var in old.inputs}
         for node in old.nodes:
             builder.name = node.name
             results = None if node.bodies else self.rewrite(node)

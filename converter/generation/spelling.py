@@ -98,7 +98,9 @@ class Spelling:
     more_arguments: ClassVar[tuple[str, ...]] = ()
     first_lines: ClassVar[tuple[str, ...]] = ("super().__init__()",)
     last_lines: ClassVar[tuple[str, ...]] = ()
+    # Whether the model takes several inputs as one list, and what it takes after them.
     takes_a_list: ClassVar[bool] = False
+    more_inputs: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, dtype: str = "float32") -> None:
         """`dtype` takes the place of float32."""

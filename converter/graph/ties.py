@@ -1,4 +1,4 @@
-"""Finds a tied weight that the file stores twice, each copy quantised by itself."""
+"""Finds a tied weight that the file stores twice, as exporters and quantisers do."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ _BAND_ELEMENTS = 1 << 22
 _SLACK = 1.01
 
 
-def tied_copies(graph: FloatGraph) -> list[tuple[Value, Entry]]:
+def tied_copies(graph: FloatGraph, exact_too: bool = False) -> list[tuple[Value, Entry]]:
     """Each later copy, with the earlier copy in the later one's shape. This reads the data.
 
-    A tied matrix is looked up as well as multiplied, so one of the two is a table.
+    A tied matrix is looked up as well as multiplied, so one of the two is a table. Copies that were
+    quantised apart are always looked for, and with `exact_too` also those that are equal.
     """
-    if not graph.dequantized:
+    if not (graph.dequantized or exact_too):
         return []
     matrices: dict[Value, bool] = {}
     for op in graph.ops:
@@ -29,7 +30,9 @@ def tied_copies(graph: FloatGraph) -> list[tuple[Value, Entry]]:
     for value, is_table in matrices.items():
         size = frozenset(value.weight.tensor.shape)
         earlier = (everything if is_table else tables).get(size, [])
-        if copy := next(filter(None, (_as_copy(first.weight, value.weight) for first in earlier)), None):
+        if copy := next(
+            filter(None, (_as_copy(first.weight, value.weight, exact_too) for first in earlier)), None
+        ):
             ties.append((value, copy))
             continue
         everything.setdefault(size, []).append(value)
@@ -38,12 +41,12 @@ def tied_copies(graph: FloatGraph) -> list[tuple[Value, Entry]]:
     return ties
 
 
-def _as_copy(first: Entry, second: Entry) -> Entry | None:
+def _as_copy(first: Entry, second: Entry, exact_too: bool) -> Entry | None:
     if first.sources[0] == second.sources[0]:
         return None
     # Each is within half a step of the true weight, or within a whole one at the end of its range.
     tolerance = (quantisation_step(first) + quantisation_step(second)) * _SLACK
-    for candidate in (first, steps.transpose(first)) if tolerance else ():
+    for candidate in (first, steps.transpose(first)) if tolerance or exact_too else ():
         if candidate.tensor.shape == second.tensor.shape and _agree(candidate, second, tolerance):
             return candidate
     return None

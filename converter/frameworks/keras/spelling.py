@@ -194,6 +194,8 @@ class KerasSpelling(Spelling):
     more_parameters = ("**kwargs",)
     first_lines, last_lines = ("super().__init__(**kwargs)",), ("self.built = True",)
     takes_a_list = True
+    # Keras hands the mode down by itself, but `fit` sets it only for a model that takes it.
+    more_inputs = ("training=None",)
 
     def array(self, var: Var, start: str | None) -> tuple[str, str]:
         settings = f"'{_STARTS[start]}'" if start else "'zeros', dtype, trainable=False"
@@ -295,11 +297,21 @@ def load():
 
     def _layer_norm(self, layer: Layer) -> Stock:
         return self._stock(
-            layer, "LayerNormalization(epsilon=epsilon, center=bias)", "features", **features(layer)
+            layer,
+            "LayerNormalization(epsilon=epsilon, center=bias)",
+            "features",
+            layer.attributes["rank"],
+            **features(layer),
         )
 
     def _rms_norm(self, layer: Layer) -> Stock:
-        return self._stock(layer, "RMSNormalization(epsilon=epsilon)", "features", **features(layer))
+        return self._stock(
+            layer,
+            "RMSNormalization(epsilon=epsilon)",
+            "features",
+            layer.attributes["rank"],
+            **features(layer),
+        )
 
     def _group_norm(self, layer: Layer) -> Stock:
         template = "GroupNormalization(groups, epsilon=epsilon, center=bias)"

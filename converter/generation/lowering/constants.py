@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from converter.generation.building import constant
-from converter.generation.lowering.call import MOST_NUMBERS, computed_type, listed, numbers_of
+from converter.generation.lowering.call import MOST_NUMBERS, as_array, computed_type, listed, numbers_of
 from converter.generation.primitives import shaping
 from converter.generation.program import Var
-from converter.graph import Op, Value
+from converter.graph import Op, Value, tied_copies
 from converter.layers.entries import recipe
 from converter.layers.finding import Network
 from converter.layers.leftovers import MASKED_BELOW
@@ -37,9 +37,25 @@ class Constants:
                     if stored and stored.size == entry.tensor.size:
                         forms.setdefault(entry.sources[0], set()).add(recipe(entry))
         self._tied = {source for source, each in forms.items() if len(each) > 1}
+        originals = {
+            recipe(value.weight): value
+            for op in network.graph.ops
+            for value in op.inputs
+            if value.constant and value.rank == 2
+        }
+        # By copy: the value that it repeats, and whether it is that transposed.
+        self._copies: dict[Value, tuple[Value, bool]] = {}
+        for value, first in tied_copies(network.graph, exact_too=True):
+            is_turned = recipe(first) not in originals
+            if original := originals.get(recipe(steps.transpose(first) if is_turned else first)):
+                self._copies[value] = original, is_turned
 
     def lowered(self, value: Value, lower: Callable[[Op], Any]) -> Any:
         """`lower` gives the outputs of an operation that the float graph has folded."""
+        if value in self._copies:
+            original, is_turned = self._copies[value]
+            var = as_array(self.lowered(original, lower))
+            return shaping.swap_last(var) if is_turned else var
         entry, maker = value.weight, value.folded_from
         # A weight that is used in two forms stays one parameter, from which the model makes both.
         if entry.sources and entry.sources[0] in self._tied and maker and not value.is_renamed:  # noqa: SIM102

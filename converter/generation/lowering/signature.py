@@ -31,18 +31,24 @@ _SIDES = ("depth", "height", "width")
 def lower(model: Model, network: Network, frees_batch: bool = True) -> Body:
     """Raises ConversionError, with every operation that cannot be written."""
     graph = network.graph
+    constants = Constants(model, network)
     unknown_ops = {
         op: "" for op in graph.ops if op.domain or (op.type not in RULES and op.type not in CONTROL)
     }
     if unknown_ops or graph.problems:
-        raise ConversionError(*graph.problems, *_problems(unknown_ops))
+        # The walk adds what else is wrong, wherever it gets past these.
+        walk = Walk(constants, {}, len(graph.ops))
+        walk.problems |= unknown_ops
+        with suppress(ConversionError):
+            _program(walk, graph, {})
+        raise ConversionError(*graph.problems, *_problems(walk.problems))
     names = {op: use.layer.name for use in network.uses if use.layer.named_by != BY_NODE for op in use.ops}
     for axes in _batch_placements(graph) if frees_batch else ():
         with suppress(MixedBatchError, ConversionError):
-            program = _program(Walk(Constants(model, network), names, len(graph.ops)), graph, axes)
+            program = _program(Walk(constants, names, len(graph.ops)), graph, axes)
             if all(is_batch(size) for var in program.results for size in var.shape if batch_in(size)):
                 return program
-    return _program(Walk(Constants(model, network), names, len(graph.ops)), graph, {})
+    return _program(Walk(constants, names, len(graph.ops)), graph, {})
 
 
 def _batch_placements(graph: FloatGraph) -> Iterator[dict[Value, int]]:

@@ -64,7 +64,7 @@ class Walk:
 
     def results(self, body: GraphBody, start: int = 0) -> list[Any]:
         for position, op in enumerate(body.ops[start:], start):
-            if any(self.values.get(value) is _REFUSED for value in op.inputs):
+            if op in self.problems or any(self.values.get(value) is _REFUSED for value in op.inputs):
                 self.values |= dict.fromkeys(op.outputs, _REFUSED)
                 continue
             try:

@@ -69,7 +69,8 @@ def _conv_transpose(call: Call) -> Var:
             length = wanted[axis - x.rank + 2] if wanted else size * stride
             total = (size - 1) * stride + reach + extras[axis] - length
             before, after = _halves(larger(total, 0), automatic == "SAME_UPPER")
-            after = total - before
+            # A stated shape may be longer than the kernel reaches.
+            after = total - before if wanted else after
         pads.append((before, after - extras[axis]))
     return maps.conv_transpose(
         x, weight, call.optional(2), window._replace(pads=tuple(pads)), call.get("group", 1)

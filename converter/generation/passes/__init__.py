@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from converter.generation.passes.arranging import Arranging
 from converter.generation.passes.binding import Binding
+from converter.generation.passes.casting import Casting
 from converter.generation.passes.expansions import Expanding
 from converter.generation.passes.folding import Folding
 from converter.generation.passes.idioms import with_idioms
@@ -20,4 +21,5 @@ def fitted(program: Body, spelling: Spelling) -> Body:
         if not expanding.has_work():
             break
         program = expanding.run()
+    program = Casting(program, spelling).run()
     return Binding(Folding(Arranging(program, spelling).run()).run(), spelling).run()

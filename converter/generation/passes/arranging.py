@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
-from converter.generation.building import Rewriter, copy, current, emit, emit_several, parameter
+from converter.generation.building import Rewriter, copy, current, emit_several
 from converter.generation.primitives import shaping
 from converter.generation.primitives.arithmetic import ELEMENTWISE, REDUCTIONS
 from converter.generation.program import Body, Node, Var, mapped
@@ -53,10 +53,7 @@ class Arranging(Rewriter):
     def fill(self, old: Body, new: Body) -> None:
         outer = {var: dict(forms) for var, forms in self._forms.items()} if old.parent else self._forms
         for var in old.inputs:
-            made = parameter(var.type, var.name)
-            if not old.parent and self._spelling.casts_inputs and var.dtype in self._spelling.held:
-                made = emit("cast", made.type, x=made, dtype=var.dtype)
-            self._forms[var] = {_plain(var.rank): made}
+            self._forms[var] = {_plain(var.rank): self.new_input(var)}
         for node in old.nodes:
             current().name = node.name
             self._arrange(node)

@@ -112,7 +112,12 @@ def _norms(node: Node, weight: Var) -> Iterator[_Use]:
     if plain.op != "standardise":
         return
     assert plain.node
-    x, axes, stated, name = plain["x"], plain["axes"], {"epsilon": plain["epsilon"]}, plain.node.name
+    x, axes, stated, name = (
+        plain["x"],
+        plain["axes"],
+        {"epsilon": plain["epsilon"], "rank": result.rank},
+        plain.node.name,
+    )
     if plain is result and len(axes) == 1 and _lies_along(weight, x, axes[0]):
         yield _Use("layer_norm" if plain["centres"] else "rms_norm", x, weights, stated, name, axes[0])
     source = x["x"] if plain is not result and x.op == "reshape" else x
@@ -121,7 +126,7 @@ def _norms(node: Node, weight: Var) -> Iterator[_Use]:
     )
     is_grouped = is_grouped and _lies_along(weight, source, 1) and not syms(x.shape[1])
     if plain["centres"] and is_grouped and source.shape[1] % x.shape[1] == 0:
-        yield _Use("group_norm", source, weights, stated | {"groups": x.shape[1], "rank": source.rank}, name)
+        yield _Use("group_norm", source, weights, stated | {"groups": x.shape[1]}, name)
 
 
 def _linear(node: Node) -> Iterator[_Use]:

@@ -38,7 +38,10 @@ class Window(NamedTuple):
     def positions(self, x: Var) -> Shape:
         self.check(x)
         parts = zip(x.shape[2:], self.pads, self.reaches, self.strides, strict=True)
-        return tuple((size + sum(pair) - reach + stride) // stride for size, pair, reach, stride in parts)
+        sizes = tuple((size + sum(pair) - reach + stride) // stride for size, pair, reach, stride in parts)
+        if any(isinstance(size, int) and size < 1 for size in sizes):
+            raise InvalidError("its window is larger than its input")
+        return sizes
 
     def check(self, x: Var) -> None:
         if x.rank != len(self.kernel) + 2:

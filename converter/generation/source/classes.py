@@ -111,6 +111,7 @@ class _Module:
         ]
         defaults = {name: f"={text(literal(value))}" for name, value in signature.defaults.items()}
         parameters = [name + defaults.get(name, "") for name in signature.values]
+        taken = [*(["inputs"] if takes_list else inputs), *(() if block else spelling.more_inputs)]
         lines = [
             f"class {self._classes[block]}({spelling.base_class}):"
             if block
@@ -118,9 +119,7 @@ class _Module:
             *wrapped(f"def __init__({', '.join(['self', *parameters, *spelling.more_parameters])}):", 1),
             *(row for line in [*making, *spelling.last_lines] or ["pass"] for row in wrapped(line, 2)),
             "",
-            *wrapped(
-                f"def {spelling.method}({', '.join(['self', *(['inputs'] if takes_list else inputs)])}):", 1
-            ),
+            *wrapped(f"def {spelling.method}({', '.join(['self', *taken])}):", 1),
             *(row for line in opening for row in wrapped(line, 2)),
             *method.lines,
         ]

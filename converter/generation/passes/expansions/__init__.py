@@ -26,16 +26,6 @@ class Expanding(Rewriter):
         if lacking := sorted({node.op for node in self._declined} - _EXPANSIONS.keys()):
             raise ConversionError(*(f"{op!r} cannot be written in {spelling.layout.title}" for op in lacking))
 
-        computing = (node for node in program.all_nodes() if node.op != "cast")
-        types = {var.dtype for node in computing for var in (*node.operands, *node.outputs)}
-        if lacking := sorted(types.intersection(spelling.storage_types)):
-            raise ConversionError(f"{spelling.layout.title} cannot compute in {lacking[0]}")
-
-        if "float64" in spelling.held and any(var.dtype == "float64" for var in program.inputs):
-            raise ConversionError(
-                f"an input is float64, which {spelling.layout.title} would round to float32"
-            )
-
     def has_work(self) -> bool:
         return bool(self._declined)
 

@@ -1,0 +1,82 @@
+"""If, Loop and Scan become Python's own control flow."""
+
+import numpy as np
+import pytest
+
+from tests.generation.generated import LAYOUTS, generated, outputs
+from tests.generation.graphs import Graph, assert_close, truth
+
+pytestmark = pytest.mark.parametrize("layout", LAYOUTS)
+
+
+def check(model, layout, folder, *feeds):
+    result, module = generated(model, folder, layout, inputs=feeds[0])
+    loaded = module["load"]()
+    for feed in feeds:
+        assert_close(outputs(layout, loaded, feed), truth(model, feed))
+    return result
+
+
+def test_a_branch_on_data_with_a_weight_that_both_share(layout, rng, tmp_path):
+    g, yes, no = Graph(), Graph("yes"), Graph("no")
+    x, rate = g.input("x", ["batch", 3]), g.input("rate", [], "int64")
+    shared = g.constant(rng.normal(size=(3, 3)))
+    arms = (
+        yes.proto(yes.Relu(yes.MatMul(x, shared))),
+        no.proto(no.MatMul(no.MatMul(x, shared), rng.normal(size=(3, 5)))),
+    )
+    model = g.model(g.Tanh(g.If(g.Equal(rate, 8), then_branch=arms[0], else_branch=arms[1])))
+    sample = rng.normal(size=(2, 3)).astype("f4")
+    result = check(model, layout, tmp_path, [sample, np.array(8)], [sample, np.array(9)])
+    assert "else:" in result.source and len(result.plan.entries) == 2
+
+
+def test_a_branch_on_a_shape_that_decides_the_rank(layout, rng, tmp_path):
+    """PyTorch exports `squeeze(axis)` so. Here the file itself works only where the axis goes."""
+    g, yes, no = Graph(), Graph("yes"), Graph("no")
+    x = g.input("x", ["batch", 3, "length"])
+    is_one = g.Equal(g.Gather(g.Shape(x), 2), 1)
+    flat = g.If(is_one, then_branch=yes.proto(yes.Squeeze(x, [2])), else_branch=no.proto(no.Identity(x)))
+    model = g.model(g.Transpose(flat, perm=[1, 0]))
+    assert "if " not in check(model, layout, tmp_path, [rng.normal(size=(2, 3, 1)).astype("f4")]).source
+
+
+def test_a_loop_that_stops_on_its_data_and_grows(layout, rng, tmp_path):
+    g, body = Graph(), Graph("body")
+    x = g.input("x", [2, 3])
+    step, _, state, grown = (
+        body.input(*each) for each in [("i", [], "int64"), ("go", [], "bool"), ("s", [2, 3]), ("all", None)]
+    )
+    after = body.Add(body.Mul(state, rng.uniform(1.5, 2, 3)), body.Cast(step, to=1))
+    goes_on = body.Less(body.ReduceMax(after, keepdims=0), 50.0)
+    proto = body.proto(goes_on, after, body.Concat(grown, state, axis=0), body.Neg(after))
+    model = g.model(*g.Loop(20, True, x, x, outputs=3, body=proto))
+    feeds = [[rng.uniform(low, 2 * low, (2, 3)).astype("f4")] for low in (0.1, 20)]
+    assert "break" in check(model, layout, tmp_path, *feeds).source
+
+
+def test_a_loop_that_appends_to_a_sequence(layout, rng, tmp_path):
+    from onnx import helper
+
+    g, body = Graph(), Graph("body")
+    x = g.input("x", ["length", 3])
+    step, go = body.input("i", [], "int64"), body.input("go", [], "bool")
+    body.inputs.append(helper.make_tensor_sequence_value_info("rows", 1, None))
+    proto = body.proto(body.Identity(go), body.SequenceInsert("rows", body.Exp(body.Gather(x, step))))
+    rows = g.Loop(g.Gather(g.Shape(x), 0), True, g.SequenceEmpty(), body=proto)
+    model = g.model(g.ConcatFromSequence(rows, axis=1, new_axis=1))
+    check(model, layout, tmp_path, *([rng.normal(size=(length, 3)).astype("f4")] for length in (2, 4)))
+
+
+def test_a_scan_backwards_over_a_batch_that_was_fixed(layout, rng, tmp_path):
+    g, body = Graph(), Graph("body")
+    x = g.input("x", [1, "length", 3])
+    state, row = body.input("h", [1, 3]), body.input("row", [1, 3])
+    after = body.Tanh(body.Add(body.MatMul(state, rng.normal(size=(3, 3))), row))
+    directions = {"scan_input_axes": [1], "scan_input_directions": [1], "scan_output_axes": [1]}
+    proto = body.proto(after, body.Identity(after))
+    model = g.model(*g.Scan(np.zeros((1, 3)), x, outputs=2, body=proto, num_scan_inputs=1, **directions))
+    result = check(
+        model, layout, tmp_path, *([rng.normal(size=(1, length, 3)).astype("f4")] for length in (2, 5))
+    )
+    assert "for step in range(" in result.source and not result.batch_is_fixed
