@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from converter.generation.program import MixedBatchError, Shape
+from converter.generation.program import MixedBatchError, PinnedBatchError, Shape
 from converter.generation.sizes import Atom, Size, Sym, exact_quotient, product, substituted
 
 
@@ -46,6 +46,17 @@ def keep_apart(sizes: Iterable[Any]) -> None:
     """An operation works along these."""
     if any(map(batch_in, sizes)):
         raise MixedBatchError
+
+
+def require_open(first: Size, second: Size) -> None:
+    """An operation needs the two to be equal."""
+    rest = [
+        substituted(size, lambda atom: 1 if atom.is_open_batch else Sym({(atom,): 1}))
+        for size in (first, second)
+    ]
+    has_batch = [size != own for size, own in zip(rest, (first, second))]
+    if sum(has_batch) == 1 and rest[0] == rest[1]:
+        raise PinnedBatchError
 
 
 def with_batch(before: Shape, after: Shape) -> Shape:

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from converter.generation.program import Body, Node, Type, Var, mapped, syms
+from converter.generation.program import Body, Node, Type, Var, items, mapped, syms
 from converter.generation.sizes import Atom, Sym, leaves
 from converter.tensor import Entry
 
@@ -80,24 +80,34 @@ def emit(op: str, type: Type, /, **args: Any) -> Var:
 def emit_several(
     op: str, types: Sequence[Type], args: Mapping[str, Any], bodies: Sequence[Body] = ()
 ) -> tuple[Var, ...]:
-    builder = current()
-    args = {name: mapped(value, lambda item: item) for name, value in args.items()}
+    frozen = {name: mapped(value, _itself) for name, value in args.items()}
+    return _emit(op, types, frozen, bodies)
+
+
+def _itself(item: Any) -> Any:
+    return item
+
+
+def _emit(op: str, types: Sequence[Type], args: Mapping[str, Any], bodies: Sequence[Body]) -> tuple[Var, ...]:
+    builder, flat = current(), items(list(args.values()))
     # 1, 1.0 and True are equal, and give different source.
-    key = op, tuple(args.items()), mapped(list(args.values()), type), types[0].dtype
+    key = op, tuple(args.items()), tuple(map(type, flat)), types[0].dtype
     if not bodies and op not in _NEVER_MERGED:
         for scope in builder.scope.around():
             if same := builder.known.get((scope, key)):
                 return same.outputs
     node = builder.known[builder.scope, key] = Node(op, args, builder.scope, builder.name)
-    node.sources, node.bodies = builder.sources_of(list(args.values())), tuple(bodies)
-    node.outputs = tuple(builder.register(Var(each)) for each in types)
+    node.operands, node.bodies = [item for item in flat if type(item) is Var], tuple(bodies)
+    node.sources = builder.sources_of(flat) if Sym in key[2] else ()
+    node.reads = [*node.operands, *node.sources, *(var for body in bodies for var in body.captured())]
+    node.outputs = tuple([builder.register(Var(each)) for each in types])
     for var in node.outputs:
         var.node = node
     return node.outputs
 
 
 def copy(node: Node, args: Mapping[str, Any], bodies: Sequence[Body] = ()) -> tuple[Var, ...]:
-    return emit_several(node.op, [var.type for var in node.outputs], args, bodies)
+    return _emit(node.op, [var.type for var in node.outputs], args, bodies)
 
 
 class Rewriter:
@@ -110,13 +120,21 @@ class Rewriter:
     def rewrite(self, node: Node) -> Any:
         """The new values for its outputs, or None to copy it."""
 
+    def has_work(self) -> bool:
+        return True
+
     def run(self) -> Body:
+        if not self.has_work():
+            return self.program
         with new_program() as program:
             self.fill(self.program, program)
         return program
 
     def new(self, old: Any) -> Any:
-        return mapped(old, lambda item: self.made.get(item, item) if isinstance(item, Var) else item)
+        return mapped(old, self._new_item)
+
+    def _new_item(self, item: Any) -> Any:
+        return self.made.get(item, item) if type(item) is Var else item
 
     def new_input(self, var: Var) -> Var:
         return parameter(var.type, var.name)

@@ -17,6 +17,7 @@ from converter.tensor import Entry
 
 Shape: TypeAlias = tuple[Size, ...]
 _serials = count()
+_NESTING = (tuple, list)
 
 
 class UnsupportedError(ValueError):
@@ -29,6 +30,10 @@ class InvalidError(ValueError):
 
 class MixedBatchError(Exception):
     """An operation works across the batch that was to be freed."""
+
+
+class PinnedBatchError(Exception):
+    """The file declares its batch size open, and has an operation that works only where it is 1."""
 
 
 class Type(NamedTuple):
@@ -107,7 +112,7 @@ class Body:
     def use_counts(self) -> Counter[Var]:
         counts = Counter(variables(self.results))
         for node in self.all_nodes():
-            counts.update(variables([*node.args.values(), *(body.results for body in node.bodies)]))
+            counts.update([*node.operands, *(var for body in node.bodies for var in variables(body.results))])
         return counts
 
 
@@ -124,6 +129,9 @@ class Node:
         self.outputs: tuple[Var, ...] = ()
         self.bodies: tuple[Body, ...] = ()
         self.sources: tuple[Var, ...] = ()
+        self.operands: list[Var] = []
+        # The operands, the sources, and what the bodies read from outside.
+        self.reads: list[Var] = []
 
     @property
     def output(self) -> Var:
@@ -132,35 +140,29 @@ class Node:
     def __getitem__(self, argument: str) -> Any:
         return self.args[argument]
 
-    @cached_property
-    def operands(self) -> list[Var]:
-        return variables(list(self.args.values()))
 
-    @cached_property
-    def reads(self) -> list[Var]:
-        return [*self.operands, *self.sources, *(var for body in self.bodies for var in body.captured())]
-
-
-def items(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, tuple | list):
-        for item in nested:
-            yield from items(item)
-    else:
-        yield nested
+def items(nested: Any) -> list[Any]:
+    found = []
+    for item in nested if type(nested) in _NESTING else (nested,):
+        if type(item) in _NESTING:
+            found += items(item)
+        else:
+            found.append(item)
+    return found
 
 
 def variables(nested: Any) -> list[Var]:
-    return [item for item in items(nested) if isinstance(item, Var)]
+    return [item for item in items(nested) if type(item) is Var]
 
 
 def syms(nested: Any) -> list[Sym]:
-    return [item for item in items(nested) if isinstance(item, Sym)]
+    return [item for item in items(nested) if type(item) is Sym]
 
 
 def mapped(nested: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(nested, tuple | list):
-        return tuple(mapped(item, change) for item in nested)
-    return change(nested)
+    if type(nested) not in _NESTING:
+        return change(nested)
+    return tuple([mapped(item, change) if type(item) in _NESTING else change(item) for item in nested])
 
 
 def in_order(body: Body, reads: Callable[[Node], Sequence[Var]]) -> list[Node]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 
 import numpy as np
 
@@ -12,7 +13,7 @@ from converter.generation.batching import batch_axis
 from converter.generation.program import Body
 from converter.proof.failures import shapes_of
 from converter.proof.inputs import Feed, Trial, branch_feeds, candidate_feeds, fresh_feed, rescaled_feeds
-from converter.proof.judging import Tolerance
+from converter.proof.judging import Comparison, Tolerance
 from converter.proof.live import LiveModel, RunError
 from converter.proof.proving import compare
 from converter.proof.reference import Reference
@@ -22,6 +23,7 @@ from converter.reader import ValueInfo
 from converter.tensor import Array, Shape
 
 _MOST_FEEDS = 8
+_SLIGHT = 1e-3
 
 
 class Proof:
@@ -32,6 +34,7 @@ class Proof:
     ) -> None:
         self._reference, self._live, self._trial, self._program = reference, live, trial, program
         self._stored = [dtype]
+        self._last: tuple[Feed, list[Array]] | None = None
         # The generated model keeps the file's axis order, so no other may pass.
         live.channels_last = False
         self.shapes: list[dict[str, Shape]] = []
@@ -67,8 +70,8 @@ class Proof:
             except ModelError as error:
                 errors.append(error)
                 continue
-            for feed in (first, *rescaled_feeds(self._reference, self._trial, first)):
-                if self._runs(feed) and not (result := self._compare(feed)).unstable:
+            for feed in self._ranges(first):
+                if not (result := self._compare(feed)).unstable:
                     self._require(feed, result)
                     return feed
             doubtful = doubtful or first
@@ -78,6 +81,22 @@ class Proof:
             raise errors[0]
         self._require(doubtful, self._compare(doubtful))
         return doubtful
+
+    def _ranges(self, first: Feed) -> Iterator[Feed]:
+        """Where the first is only slightly off, one in which rounding need not be measured goes before it."""
+        slightly_off = []
+        for feed in filter(self._runs, chain([first], rescaled_feeds(self._reference, self._trial, first))):
+            pairs = zip(self._reference.run(feed.onnx).items(), self._outputs(feed))
+            checks = [
+                Comparison(name, wanted, got, False, Tolerance()).check() for (name, wanted), got in pairs
+            ]
+            if all(check.passed for check in checks) or any(
+                check.relative_error > _SLIGHT for check in checks
+            ):
+                yield feed
+            else:
+                slightly_off.append((max(check.relative_error for check in checks), feed))
+        yield from (feed for _, feed in sorted(slightly_off, key=lambda pair: pair[0]))
 
     def _runs(self, feed: Feed) -> bool:
         with suppress(ModelError):
@@ -112,8 +131,10 @@ class Proof:
 
     def _outputs(self, feed: Feed) -> list[Array]:
         try:
-            self._live.build(feed)
-            return list(self._live.run(feed.ported).values())
+            if self._last is None or self._last[0] is not feed:
+                self._live.build(feed)
+                self._last = feed, list(self._live.run(feed.ported).values())
+            return self._last[1]
         except RunError as error:
             raise ConversionError(*(f"the generated {problem}" for problem in error.problems)) from error
 

@@ -17,6 +17,7 @@ class Atom:
 
     Attributes:
         least: a lower bound, if one is known.
+        is_open_batch: whether it is a batch size that the file declares open.
         declared: the name that the file gives to an input's size.
         outer: set for a batch size that the file fixes at 1. Where the batch is merged into a longer
             axis, this is the length of what lies outside it there.
@@ -24,6 +25,7 @@ class Atom:
 
     outer: Size | None = None
     declared = ""
+    is_open_batch = False
 
     def __init__(self, name: str = "size", least: float | None = 0, is_whole: bool = True) -> None:
         self.name, self.least, self.is_whole = name, least, is_whole

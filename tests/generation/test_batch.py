@@ -55,6 +55,15 @@ def test_samples_stay_apart(name, rng, tmp_path):
     assert_close(got, wanted if name in MIXED else [np.concatenate(wanted)])
 
 
+@pytest.mark.parametrize("flat", [[1, 24], [1, -1]])
+def test_a_batch_that_is_declared_open_and_fixed_inside_is_freed(flat, rng, tmp_path):
+    g = Graph()
+    model = g.model(g.MatMul(g.Reshape(g.input("x", ["n", 4, 6]), flat), rng.normal(size=(24, 2))))
+    samples = rng.normal(size=(3, 1, 4, 6)).astype("f4")
+    got = outputs("pytorch", generated(model, tmp_path, "pytorch")[1]["load"](), [samples[:, 0]])
+    assert_close(got, [np.concatenate([truth(model, [sample])[0] for sample in samples])])
+
+
 def test_a_state_has_its_batch_on_another_axis(rng, tmp_path):
     g = Graph()
     x, state = g.input("x", [1, 5, 3]), g.input("state", [1, 1, 2])

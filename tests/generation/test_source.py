@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
+import converter
 from converter.api.generate import SPELLINGS
 from scripts import make_arcface
 from tests.generation.generated import LAYOUTS, generated, outputs
@@ -57,6 +58,16 @@ def test_an_encoder_without_names_is_a_list_of_blocks(layout, encoder, tmp_path)
     for word in ("dot_product_attention(", "gelu(", "LayerNorm", "self.query"):
         assert word in result.source
     assert "erf" not in result.source and "softmax" not in result.source
+
+
+def test_attention_is_found_with_its_heads_merged_into_the_batch(rng, tmp_path):
+    g = Graph()
+    x = g.input("x", [1, 2, 5, 4])
+    query, key, value = (g.Reshape(g.MatMul(x, rng.normal(size=(4, 4))), [2, 5, 4]) for _ in range(3))
+    scores = g.Reshape(g.MatMul(g.Mul(query, 0.5), g.Transpose(key, perm=[0, 2, 1])), [1, 2, 5, 5])
+    weights = g.Softmax(g.Reshape(g.Add(scores, g.input("mask", [1, 1, 5, 5])), [2, 5, 5]))
+    result, _ = generated(g.model(g.Reshape(g.MatMul(weights, value), [1, 2, 5, 4])), tmp_path, "pytorch")
+    assert "scaled_dot_product_attention" in result.source and "softmax" not in result.source
 
 
 def test_recovered_names_are_used(encoder, tmp_path):
@@ -154,6 +165,12 @@ def test_names_from_the_model_stay_text(layout, rng, tmp_path):
     assert not {"os.system", "eval", "SystemExit"} & called
     arrays = list(rng.normal(size=(9, 2, 3)).astype(np.float32))
     assert_close(outputs(layout, module["load"](), arrays), truth(model, arrays))
+
+
+def test_text_in_an_attribute_is_refused(tmp_path):
+    g = Graph()
+    with pytest.raises(converter.ConversionError, match="its mode"):
+        source_of(g.model(g.Pad(g.input("x", [2, 3]), [0, 1, 0, 1], mode='a"); print("')), tmp_path, "flax")
 
 
 @pytest.mark.parametrize(

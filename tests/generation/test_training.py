@@ -75,6 +75,13 @@ def test_a_table_that_the_exporter_stored_again_as_the_head_is_one_parameter(rng
     assert len(result.plan.entries) == 2
 
 
+def test_the_statistics_of_an_input_are_no_parameters(rng, tmp_path):
+    g = Graph()
+    x = g.Div(g.Sub(g.input("x", [1, 6]), rng.normal(size=6)), rng.uniform(1, 2, 6))
+    loaded = generated(g.model(g.MatMul(x, rng.normal(size=(6, 2)))), tmp_path, "pytorch")[1]["load"]()
+    assert [parameter.numel() for parameter in loaded.parameters()] == [12]
+
+
 def layers_in_a_row(rng, shared):
     g = Graph()
     x = g.input("x", [1, 5])

@@ -139,6 +139,12 @@ class Call:
         value = self.op.attributes.get(attribute, default)
         return short(value) if isinstance(value, float) else value
 
+    def choice(self, attribute: str, *choices: str) -> str:
+        """The first is the default."""
+        if (value := self.get(attribute, choices[0])) not in choices:
+            raise UnsupportedError(f"its {attribute} {value!r} cannot be written")
+        return str(value)
+
     def input(self, position: int) -> Any:
         return self.inputs[position] if position < len(self.inputs) else None
 

@@ -216,7 +216,9 @@ RULES: dict[str, Rule] = {
     "And": _on_operands(_and),
     "BitwiseNot": _unary("not"),
     "BitShift": _on_operands(
-        lambda call, x, y: ar.elementwise(f"shift_{call.get('direction').lower()}", x=x, y=y)
+        lambda call, x, y: ar.elementwise(
+            f"shift_{call.choice('direction', 'LEFT', 'RIGHT').lower()}", x=x, y=y
+        )
     ),
     "Where": _on_operands(lambda call, *operands: ar.where(*operands, dtype=call.array(1).dtype)),  # type: ignore[misc]
     "IsInf": _is_inf,
@@ -239,5 +241,7 @@ RULES: dict[str, Rule] = {
     "HardSigmoid": _hard_sigmoid,
     "HardSwish": _unary("hard_swish"),
     "Swish": lambda call: ar.mul(call.array(), ar.sigmoid(ar.mul(call.array(), call.get("alpha", 1.0)))),
-    "Gelu": lambda call: _unary("gelu_tanh" if call.get("approximate") == "tanh" else "gelu")(call),
+    "Gelu": lambda call: _unary(
+        "gelu_tanh" if call.choice("approximate", "none", "tanh") == "tanh" else "gelu"
+    )(call),
 }

@@ -79,9 +79,9 @@ def _gather_nd(call: Call) -> Var:
 
 
 def _scatter(call: Call, indices: Sequence[Var]) -> Var:
-    if (reduction := call.get("reduction", "none")) not in ("none", "add"):
-        raise UnsupportedError(f"the reduction {reduction!r} cannot be written")
-    return shaping.scatter(call.array(), indices, call.array(2), adds=reduction == "add")
+    return shaping.scatter(
+        call.array(), indices, call.array(2), adds=call.choice("reduction", "none", "add") == "add"
+    )
 
 
 def _scatter_nd(call: Call) -> Var:

@@ -41,7 +41,7 @@ def _recurrent(call: Call) -> list[Var]:
         "bias": call.optional(3),
         "peephole": None if _is_zero(peephole := call.optional(7)) else peephole,
         "kind": kind,
-        "direction": call.get("direction", "forward"),
+        "direction": call.choice("direction", "forward", "reverse", "bidirectional"),
         "activations": activations,
         "clip": call.get("clip"),
         "linear_before_reset": bool(call.get("linear_before_reset")),

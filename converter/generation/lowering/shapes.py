@@ -4,7 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from converter.generation.batching import as_exported, batch_in, exported_shape, keep_apart, with_batch
+from converter.generation.batching import (
+    as_exported,
+    batch_in,
+    exported_shape,
+    keep_apart,
+    require_open,
+    with_batch,
+)
 from converter.generation.building import emit
 from converter.generation.lowering.call import Call, Numbers, Rule, Squeezed, numbers_of, type_named
 from converter.generation.lowering.numbers import filling
@@ -65,6 +72,7 @@ def _reshape(call: Call) -> Var:
         sizes[sizes.index(-1)] = as_length(product(before) // rest)
     if not syms([before, sizes]) and product(before) != product(sizes):
         raise InvalidError(f"{list(before)} cannot be reshaped to {sizes}")
+    require_open(product(before), product(sizes))
     return reshaped(x, sizes)
 
 
@@ -132,7 +140,9 @@ def _pad(call: Call) -> Var:
     axes = ar.axes_of(x, call.fixed(3, "axes") or range(x.rank))
     pairs = dict(zip(axes, zip(stated[: len(axes)], stated[len(axes) :], strict=True)))
     pads = [pairs.get(axis, (0, 0)) for axis in range(x.rank)]
-    return shaping.pad(x, pads, call.get("mode", "constant"), call.number(2, "value", 0))
+    return shaping.pad(
+        x, pads, call.choice("mode", "constant", "reflect", "edge", "wrap"), call.number(2, "value", 0)
+    )
 
 
 def _range(call: Call) -> Var:
@@ -160,7 +170,7 @@ def _depth_to_space(call: Call) -> Var:
     keep_apart(x.shape[1:])
     batch, channels, height, width = x.shape
     shape = (batch, channels // block**2, height * block, width * block)
-    if call.get("mode", "DCR") == "CRD":
+    if call.choice("mode", "DCR", "CRD") == "CRD":
         return emit("pixel_shuffle", Type(x.dtype, shape), x=x, factor=block)
     blocks = shaping.reshape(x, [batch, block, block, shape[1], height, width])
     return shaping.reshape(shaping.transpose(blocks, [0, 3, 4, 1, 5, 2]), shape)
@@ -171,7 +181,7 @@ def _space_to_depth(call: Call) -> Var:
     keep_apart(x.shape[1:])
     batch, channels, height, width = x.shape
     blocks = shaping.reshape(x, [batch, channels, height // block, block, width // block, block])
-    order = [0, 1, 3, 5, 2, 4] if call.get("mode") == "CRD" else [0, 3, 5, 1, 2, 4]
+    order = [0, 1, 3, 5, 2, 4] if call.choice("mode", "DCR", "CRD") == "CRD" else [0, 3, 5, 1, 2, 4]
     shape = [batch, channels * block**2, height // block, width // block]
     return shaping.reshape(shaping.transpose(blocks, order), shape)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice, product
 
@@ -14,14 +14,16 @@ from converter.generation.lowering.call import computed_type
 from converter.generation.lowering.constants import Constants
 from converter.generation.lowering.walking import CONTROL, RULES, Walk, as_result
 from converter.generation.primitives.arithmetic import cast
-from converter.generation.program import Body, MixedBatchError, Type, UnsupportedError, Var
-from converter.generation.sizes import Size, unknown
-from converter.graph import MALFORMED, FloatGraph, Op, Value
+from converter.generation.program import Body, MixedBatchError, PinnedBatchError, Type, UnsupportedError, Var
+from converter.generation.sizes import Atom, Size, Sym
+from converter.graph import MALFORMED, FloatGraph, Op
+from converter.graph.values import Dim
 from converter.layers.finding import Network
 from converter.layers.names import BY_NODE
 from converter.reader import Model, ValueInfo
 from converter.text import counted
 
+_KNOWN = {*RULES, *CONTROL}
 _MOST_PLACEMENTS = 12
 _NO_NAME = re.compile(r"\?|none|-?\d*|dynamic|unknown|any", re.IGNORECASE)
 _PLAIN_NAME = re.compile(r"(?!unk_|dim|s\d|[hw]$)[a-z][a-z_]{1,24}")
@@ -30,75 +32,87 @@ _SIDES = ("depth", "height", "width")
 
 def lower(model: Model, network: Network, frees_batch: bool = True) -> Body:
     """Raises ConversionError, with every operation that cannot be written."""
-    graph = network.graph
-    constants = Constants(model, network)
-    unknown_ops = {
-        op: "" for op in graph.ops if op.domain or (op.type not in RULES and op.type not in CONTROL)
-    }
-    if unknown_ops or graph.problems:
-        # The walk adds what else is wrong, wherever it gets past these.
-        walk = Walk(constants, {}, len(graph.ops))
-        walk.problems |= unknown_ops
-        with suppress(ConversionError):
-            _program(walk, graph, {})
-        raise ConversionError(*graph.problems, *_problems(walk.problems))
+    graph, constants = network.graph, Constants(model, network)
     names = {op: use.layer.name for use in network.uses if use.layer.named_by != BY_NODE for op in use.ops}
-    for axes in _batch_placements(graph) if frees_batch else ():
-        with suppress(MixedBatchError, ConversionError):
-            program = _program(Walk(constants, names, len(graph.ops)), graph, axes)
-            if all(is_batch(size) for var in program.results for size in var.shape if batch_in(size)):
-                return program
-    return _program(Walk(constants, names, len(graph.ops)), graph, {})
+    unknown_ops = {op: "" for op in graph.ops if op.domain or op.type not in _KNOWN}
+
+    def attempt(inputs: Sequence[ValueInfo], batch_axes: Mapping[int, int]) -> Body:
+        walk = Walk(constants, names, len(graph.ops))
+        walk.problems |= unknown_ops
+        return _program(walk, graph, inputs, batch_axes)
+
+    def best(inputs: Sequence[ValueInfo]) -> Body:
+        for axes in _batch_placements(inputs, graph) if frees_batch and not unknown_ops else ():
+            with suppress(MixedBatchError, ConversionError):
+                program = attempt(inputs, axes)
+                if all(is_batch(size) for var in program.results for size in var.shape if batch_in(size)):
+                    return program
+        return attempt(inputs, {})
+
+    declared = [value.declared for value in graph.inputs if value.declared]
+    try:
+        return best(declared)
+    except PinnedBatchError:
+        return best(
+            [value._replace(shape=value.shape and _with_batch_of_one(value.shape)) for value in declared]
+        )
 
 
-def _batch_placements(graph: FloatGraph) -> Iterator[dict[Value, int]]:
-    """By input, the axis that may be a batch fixed at 1; the likeliest choice first."""
-    shapes = {
-        value: value.declared.shape for value in graph.inputs if value.declared and value.declared.shape
-    }
-    arrays = {value: shape for value, shape in shapes.items() if len(shape) > 1}
-    if not arrays or next(iter(arrays.values()))[0] != 1:
-        return
-    first, *others = arrays
-    choices = [[axis for axis, size in enumerate(arrays[value]) if size == 1] or [-1] for value in others]
-    for axes in islice(product(*choices), _MOST_PLACEMENTS):
-        yield {value: axis for value, axis in zip([first, *others], (0, *axes)) if axis >= 0}
+def _with_batch_of_one(shape: Sequence[Dim]) -> tuple[Dim, ...]:
+    return tuple(1 if _is_open_batch(shape, axis) else size for axis, size in enumerate(shape))
 
 
-def _program(walk: Walk, graph: FloatGraph, batch_axes: Mapping[Value, int]) -> Body:
+def _is_open_batch(shape: Sequence[Dim], axis: int) -> bool:
+    size = shape[axis]
+    return not (isinstance(size, int) and size >= 0) and _size_name(str(size), axis, len(shape)) == "batch"
+
+
+def _batch_placements(inputs: Sequence[ValueInfo], graph: FloatGraph) -> Iterator[dict[int, int]]:
+    """By an input's position, the axis that may be a batch fixed at 1; the likeliest choice first."""
+    arrays = {at: value.shape for at, value in enumerate(inputs) if value.shape and value.shape[1:]}
+    choices = [[axis for axis, size in enumerate(shape) if size == 1] or [-1] for shape in arrays.values()]
+    if choices:
+        first = next(iter(arrays.values()))
+        # Recurrent operators take their steps first.
+        has_steps = len(first) == 3 and any(op.type in ("LSTM", "GRU", "RNN") for op in graph.ops)
+        choices[0] = [axis for axis in choices[0] if 0 <= axis <= has_steps and not _is_open_batch(first, 0)]
+    for axes in islice(product(*choices), _MOST_PLACEMENTS) if choices else ():
+        yield {at: axis for at, axis in zip(arrays, axes) if axis >= 0}
+
+
+def _program(
+    walk: Walk, graph: FloatGraph, inputs: Sequence[ValueInfo], batch_axes: Mapping[int, int]
+) -> Body:
     with new_program() as program:
-        batch = new_batch()
+        batch, causes = new_batch(), list(graph.problems)
         try:
-            for value in graph.inputs:
-                assert value.declared
-                var = _input(value.declared, {batch_axes[value]: batch} if value in batch_axes else {})
+            for at, (value, declared) in enumerate(zip(graph.inputs, inputs)):
+                var = _input(declared, {batch_axes[at]: batch} if at in batch_axes else {})
                 walk.values[value] = cast(var, "float32") if var.dtype.endswith("float16") else var
             results = walk.results(graph.main)
             program.results = [] if walk.problems else list(map(as_result, results))
-        except MALFORMED as error:
-            if not walk.problems:
-                cause = (
-                    str(error) if isinstance(error, UnsupportedError) else "an output is not made by any node"
-                )
-                raise ConversionError(cause) from error
-    if walk.problems:
-        raise ConversionError(*_problems(walk.problems))
+        except UnsupportedError as error:
+            causes.append(str(error))
+        except MALFORMED:
+            causes += [] if walk.problems else ["an output is not made by any node"]
+    if causes or walk.problems or not program.results:
+        raise ConversionError(*[*causes, *_problems(walk.problems)] or ["it has no outputs"])
     return program
 
 
 def _input(declared: ValueInfo, given: Mapping[int, Size]) -> Var:
     if declared.kind != "tensor" or declared.shape is None or declared.dtype is None:
-        raise UnsupportedError(
-            f"input {declared.name!r} is {declared.type}; only arrays of known rank can be written"
-        )
+        raise UnsupportedError(f"input {declared.name!r} is {declared.type}, and not an array of known rank")
     shape: list[Size] = []
     for axis, size in enumerate(declared.shape):
-        if axis in given or (isinstance(size, int) and size >= 0):
-            shape.append(given.get(axis, size))  # type: ignore[arg-type]
+        if isinstance(size, int) and size >= 0:
+            shape.append(given.get(axis, size))
             continue
-        shape.append(open_size := unknown(_size_name(str(size), axis, len(declared.shape))))
-        if open_size.atom and declared.shape.count(size) == 1 and not _NO_NAME.fullmatch(str(size)):
-            open_size.atom.declared = str(size)
+        atom = Atom(_size_name(str(size), axis, len(declared.shape)))
+        atom.is_open_batch = _is_open_batch(declared.shape, axis)
+        if declared.shape.count(size) == 1 and not _NO_NAME.fullmatch(str(size)):
+            atom.declared = str(size)
+        shape.append(Sym({(atom,): 1}))
     dtype = declared.dtype.name if declared.dtype.name.endswith("float16") else computed_type(declared.dtype)
     return parameter(Type(dtype, tuple(shape)), declared.name)
 

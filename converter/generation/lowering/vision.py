@@ -38,13 +38,17 @@ def _taps(place: Var, size: Any, mode: str, padding: str, aligns: bool) -> list[
 
 
 def _grid_sample(call: Call) -> Var:
-    x, grid, mode = call.array(), call.array(1), call.get("mode", "linear")
-    if "cubic" in mode or not x.is_float:
-        raise UnsupportedError("cubic sampling and sampling of integers cannot be written")
+    x, grid, mode = call.array(), call.array(1), call.choice("mode", "linear", "bilinear", "nearest")
+    if not x.is_float:
+        raise UnsupportedError("sampling of integers cannot be written")
     keep_apart([*x.shape[1:], *grid.shape[1:]])
     if batch_in(batch := ar.merged(x.shape[0], grid.shape[0])):
         x, grid = (shaping.broadcast(each, (batch, *each.shape[1:])) for each in (x, grid))
-    settings = mode, call.get("padding_mode", "zeros"), bool(call.get("align_corners"))
+    settings = (
+        mode,
+        call.choice("padding_mode", "zeros", "border", "reflection"),
+        bool(call.get("align_corners")),
+    )
     axes = [_taps(shaping.select(grid, -1, -1 - at), size, *settings) for at, size in enumerate(x.shape[2:])]
     samples, pixels = shaping.positions(grid.shape[:-1], 0), shaping.move_axis(x, 1, -1)
     terms = []

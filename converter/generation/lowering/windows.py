@@ -23,6 +23,8 @@ _COORDINATES = (
     "tf_half_pixel_for_nn",
 )
 
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+
 
 def _stated_window(call: Call, kernel: Sequence[Any]) -> Window:
     if syms(kernel):
@@ -125,7 +127,7 @@ def _resize(call: Call) -> Var:
     mode = call.get("mode", "nearest").lower().removeprefix("bi").removeprefix("tri")
     coordinates = "asymmetric" if is_old else call.get("coordinate_transformation_mode", "half_pixel")
     shrinks = is_old and not syms(factors) and min(factors or [1]) < 1
-    rounding = ("ceil" if shrinks else "floor") if is_old else call.get("nearest_mode", "round_prefer_floor")
+    rounding = ("ceil" if shrinks else "floor") if is_old else call.choice("nearest_mode", *_ROUNDINGS)
     if coordinates not in _COORDINATES or mode not in ("nearest", "linear", "cubic"):
         raise UnsupportedError(f"the mode {mode!r} with {coordinates!r} coordinates cannot be written")
     if call.get("antialias"):

@@ -60,8 +60,8 @@ class Arranging(Rewriter):
         new.results = list(self.new(old.results))
         self._forms = outer
 
-    def new(self, old: Any) -> Any:
-        return mapped(old, lambda item: self._as(item, _plain(item.rank)) if isinstance(item, Var) else item)
+    def _new_item(self, item: Any) -> Any:
+        return self._as(item, _plain(item.rank)) if isinstance(item, Var) else item
 
     def _known(self, var: Var) -> dict[Order, Var]:
         return self._forms.setdefault(var, {_plain(var.rank): var})

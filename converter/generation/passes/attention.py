@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from functools import reduce
+from typing import Any
 
 from converter.generation.building import emit
 from converter.generation.primitives import arithmetic as ar
 from converter.generation.primitives import shaping
-from converter.generation.program import Var
+from converter.generation.program import Shape, Var
 
 # Added to a score, this leaves nothing of it.
 _HIDING = -1e30
+_DEEPEST = 6
 
 
 def as_swap(var: Var) -> Var | None:
@@ -33,7 +35,49 @@ def as_swap(var: Var) -> Var | None:
 
 
 def as_attention(result: Var) -> Var | None:
-    weights, value = result["x"], result["y"]
+    return _attention(result.shape, result["x"], result["y"]) if result.rank == 4 else None
+
+
+def as_merged_attention(result: Var) -> Var | None:
+    """The same with the heads merged into the batch, seen where they are parted again."""
+    if result.op != "reshape" or result.rank != 4 or (product := result["x"]).op != "matmul":
+        return None
+    if product.rank != 3 or product.shape[1:] != result.shape[2:]:
+        return None
+
+    def parted(x: Any, depth: int = 0) -> Any:
+        """Rebuilds the steps back to the first product, each with four axes."""
+        if not isinstance(x, Var) or x.rank != 3 or x.shape[0] not in (1, product.shape[0]):
+            return x
+        shape = (*(result.shape[:2] if x.shape[0] != 1 else (1, 1)), *x.shape[1:])
+        if x.op == "transpose" and x["order"] == (0, 2, 1):
+            return shaping.swap_last(parted(x["x"], _DEEPEST))
+        if x.op == "reshape" and x["x"].op == "add" and x["x"].shape == shape and depth < _DEEPEST:
+            inner = x["x"]
+            return ar.add(
+                *(parted(y["x"], depth + 1) if _is_parted(y) else y for y in (inner["x"], inner["y"]))
+            )
+        if x.op not in ("softmax", "add", "mul", "div", "matmul") or depth >= _DEEPEST or not x.node:
+            return shaping.reshape(x, shape)
+        later = _DEEPEST if x.op == "matmul" else depth + 1
+        args = {
+            name: 3 if name == "axis" and arg == 2 else parted(arg, later)
+            for name, arg in x.node.args.items()
+        }
+        return emit(x.op, x.type._replace(shape=shape), **args)
+
+    def _is_parted(x: Any) -> bool:
+        return (
+            isinstance(x, Var)
+            and x.op == "reshape"
+            and x["x"].op == "matmul"
+            and x["x"].shape[1:] == x.shape[2:]
+        )
+
+    return _attention(result.shape, parted(product["x"]), parted(product["y"], _DEEPEST))
+
+
+def _attention(shape: Shape, weights: Var, value: Var) -> Var | None:
     hides_nan = weights.op == "where" and weights["condition"].op == "isnan" and weights["x"] == 0
     if hides_nan and weights["condition"]["x"] is weights["y"]:
         weights = weights["y"]
@@ -53,15 +97,23 @@ def as_attention(result: Var) -> Var | None:
             return None
     bias = shaping.with_rank(reduce(ar.add, biases), 4) if biases else None
     factor = float(f"{scale * first * second:.7g}")
-    attended = emit("attention", result.type, query=query, key=key, value=value, bias=bias, scale=factor)
+    attended = emit(
+        "attention",
+        value.type._replace(shape=shape),
+        query=query,
+        key=key,
+        value=value,
+        bias=bias,
+        scale=factor,
+    )
     return ar.where(ar.elementwise("isnan", x=attended), 0.0, attended) if hides_nan else attended
 
 
 def _unscaled(var: Var) -> tuple[Var, float]:
-    if var.op in ("mul", "div") and isinstance(factor := var["y"], int | float) and factor:
-        inner, scale = _unscaled(var["x"])
-        return inner, scale * factor if var.op == "mul" else scale / factor
-    return var, 1.0
+    scale = 1.0
+    while var.op in ("mul", "div") and isinstance(factor := var["y"], int | float) and factor:
+        var, scale = var["x"], scale * factor if var.op == "mul" else scale / factor
+    return var, scale
 
 
 def _without_biases(scores: Var, depth: int = 3) -> tuple[Var, list[Var]]:

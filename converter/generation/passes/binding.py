@@ -6,7 +6,7 @@ from typing import Any
 
 from converter.generation.batching import batch_in
 from converter.generation.building import Rewriter, copy, current, emit
-from converter.generation.program import Body, Node, Type, Var, mapped, syms
+from converter.generation.program import Body, Node, Type, Var, syms
 from converter.generation.sizes import Atom, Sym, product, substituted
 from converter.generation.spelling import Spelling
 
@@ -22,8 +22,8 @@ class Binding(Rewriter):
         self._node: Node | None = None
         self._first: dict[Sym, list[Var]] = {}
 
-    def new(self, old: Any) -> Any:
-        return mapped(super().new(old), lambda item: self._number(item) if isinstance(item, Sym) else item)
+    def _new_item(self, item: Any) -> Any:
+        return self._number(item) if isinstance(item, Sym) else super()._new_item(item)
 
     def rewrite(self, node: Node) -> Any:
         self._node = node

@@ -20,6 +20,13 @@ class Casting(Rewriter):
             raise ConversionError(
                 f"an input is float64, which {spelling.layout.title} would round to float32"
             )
+        computing = (node for node in program.all_nodes() if node.op != "cast")
+        types = {var.dtype for node in computing for var in (*node.operands, *node.outputs)}
+        if lacking := types.intersection(spelling.storage_types):
+            raise ConversionError(f"{spelling.layout.title} cannot compute in {min(lacking)}")
+
+    def has_work(self) -> bool:
+        return self._is_narrow or self._spelling.casts_inputs
 
     def new_input(self, var: Var) -> Var:
         made, spelling = super().new_input(var), self._spelling
@@ -27,9 +34,6 @@ class Casting(Rewriter):
         return _held(made) if is_other and var in self.program.inputs else made
 
     def rewrite(self, node: Node) -> Any:
-        types = {var.dtype for var in (*node.operands, *node.outputs)} if node.op != "cast" else set()
-        if lacking := types.intersection(self._spelling.storage_types):
-            raise ConversionError(f"{self._spelling.layout.title} cannot compute in {min(lacking)}")
         is_of_numbers = node.op == "where" and not variables([node["x"], node["y"]])
         if self._is_narrow and node.output.is_float and (is_of_numbers or node.op in ("normal", "uniform")):
             return _held(*copy(node, self.arguments(node)))

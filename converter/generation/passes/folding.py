@@ -18,6 +18,11 @@ class Folding(Rewriter):
             for var in node.operands:
                 self._readers.setdefault(var, []).append(node)
 
+    def has_work(self) -> bool:
+        return any(
+            var.constant and node.op in _VIEWS for var, nodes in self._readers.items() for node in nodes
+        )
+
     def rewrite(self, node: Node) -> Any:
         if node.op not in _VIEWS or not (x := self.new(node["x"])).constant or syms(list(node.args.values())):
             return None

@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from converter.generation.building import rewritten
-from converter.generation.passes.attention import as_attention, as_swap
+from converter.generation.building import current, rewritten
+from converter.generation.passes.attention import as_attention, as_merged_attention, as_swap
 from converter.generation.primitives import arithmetic as ar
+from converter.generation.primitives import shaping
 from converter.generation.program import Body, Node, Var, syms
 from converter.tensor import Array
 
@@ -77,7 +78,11 @@ def with_idioms(program: Body) -> Body:
             return None
         if var.op in ("mul", "div", "clip", "add"):
             return _as_activation(var, expected) or _as_norm(var)
-        return as_attention(var) if var.op == "matmul" else as_swap(var) or _as_batched_product(var)
+        return (
+            as_attention(var)
+            if var.op == "matmul"
+            else as_swap(var) or as_merged_attention(var) or _as_batched_product(var)
+        )
 
     return rewritten(program, rule)
 
@@ -91,9 +96,10 @@ def _as_batched_product(var: Var) -> Var | None:
         product, bias = product["x"], product["y"]
     if product.op != "matmul" or product["x"].op != "reshape" or product["y"].rank != 2:
         return None
-    x, matrix = product["x"]["x"], product["y"]
-    if x.shape[-1:] != matrix.shape[:1] or var.shape != (*x.shape[:-1], matrix.shape[1]):
+    matrix = product["y"]
+    if var.shape[-1:] != matrix.shape[1:] or var.rank <= product.rank or not product.node:
         return None
+    x, current().name = shaping.reshape(product["x"], [*var.shape[:-1], matrix.shape[0]]), product.node.name
     return ar.add(ar.matmul(x, matrix), bias or 0)
 
 

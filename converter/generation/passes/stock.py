@@ -74,7 +74,7 @@ class _Fusing(Rewriter):
         """The ways to see the node as the end of a layer, the best first."""
         if node.op == "add" and (found := self._with_constant(node)):
             inner, bias = found
-            for use in self._uses(inner):
+            for use in self._uses(inner) if inner.op != "add" else ():
                 axis = 1 if use.axis is None else use.axis
                 is_free = use.kind in _BIASED and use.weights.get("bias") is None
                 if is_free and _lies_along(bias, node.output, axis):

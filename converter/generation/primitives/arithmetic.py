@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
 
-from converter.generation.batching import batch_in, keep_apart
+from converter.generation.batching import batch_in, keep_apart, require_open
 from converter.generation.building import emit
 from converter.generation.program import InvalidError, MixedBatchError, Shape, Type, Var, variables
 from converter.generation.sizes import Size, Sym, largest
@@ -176,6 +176,7 @@ def matmul(x: Var, y: Var) -> Var:
         raise InvalidError("a scalar has no matrix product")
     inner = x.shape[-1], y.shape[-2:][0]
     keep_apart(inner)
+    require_open(*inner)
     if not any(isinstance(size, Sym) for size in inner) and inner[0] != inner[1]:
         raise InvalidError(f"lengths {inner[0]} and {inner[1]} do not multiply")
     shape = (*broadcast_shape(x.shape[:-2], y.shape[:-2]), *x.shape[-2:-1], *y.shape[-1:][: y.rank - 1])

@@ -19,6 +19,7 @@ from converter.generation.source.naming import (
     attributes,
     class_names,
     members_of,
+    telling,
 )
 from converter.generation.source.statements import Member, Piece, Routine, Statement, spelled
 from converter.generation.spelling import Owned, Spelling
@@ -37,7 +38,7 @@ def written(program: Body, spelling: Spelling, output_names: Sequence[str]) -> S
     blocks = find_blocks(main)
     module = _Module(spelling, class_names(blocks))
     classes = [module.block(block) for block in blocks]
-    model, inputs = module.model(main)
+    model, inputs = module.model(main, output_names)
     code = "\n\n\n".join([*classes, model, spelling.ending().strip()])
     helpers = [
         source.strip() for name, source in spelling.helpers.items() if re.search(rf"(?<![\w.]){name}\(", code)
@@ -76,10 +77,12 @@ class _Module:
     def block(self, block: Block) -> str:
         return self._class(block, [instance.routine for instance in block.instances])[0]
 
-    def model(self, main: Routine) -> tuple[str, list[str]]:
-        return self._class(None, [main])
+    def model(self, main: Routine, output_names: Sequence[str]) -> tuple[str, list[str]]:
+        return self._class(None, [main], output_names if len(output_names) > 1 else ())
 
-    def _class(self, block: Block | None, routines: Sequence[Routine]) -> tuple[str, list[str]]:
+    def _class(
+        self, block: Block | None, routines: Sequence[Routine], outputs: Sequence[str] = ()
+    ) -> tuple[str, list[str]]:
         """The source, and the names of the method's inputs."""
         spelling, routine = self._spelling, routines[0]
         own = Namespace([*spelling.reserved.split(), "member", "rngs", "kwargs"])
@@ -96,6 +99,7 @@ class _Module:
             self._signatures[block] = signature
             for var, name in zip(routine.inputs, inputs):
                 var.name = "" if len(name) == 1 and var.kind != "number" else name
+        method.suggest(dict(zip(routine.results, map(telling, outputs))))
         results = method.write(routine, 2, routine.inputs)
         method.line(f"return {', '.join(map(text, results))}", 2)
         takes_list = spelling.takes_a_list and not block and len(inputs) > 1

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from converter.generation.program import Body, Var
 from converter.generation.sizes import Size, Sym
-from converter.generation.source.naming import Namespace, identifier
+from converter.generation.source.naming import Namespace, telling
 from converter.generation.spelling import Spelling
 
 
@@ -35,7 +35,7 @@ def docstring(spelling: Spelling, program: Body, inputs: Sequence[str], outputs:
         "Outputs:",
         *map(
             row,
-            (results.fresh(identifier(name).lstrip("0123456789_"), "output") for name in outputs),
+            (results.fresh(telling(name), "output") for name in outputs),
             program.results,
         ),
         '"""',

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import ast
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from converter.errors import ConversionError
 from converter.generation.source.statements import Form, Literal, Operand, Raw
 
 WIDTH = 88
 INDENT = "    "
+_WORDS = re.compile(r"[A-Za-z_,>-]+")
 
 
 def parsed(source: str) -> ast.expr:
@@ -28,6 +31,8 @@ def literal(value: Any) -> ast.expr:
         return parsed(f"float('{value}')")
     if isinstance(value, int | float) and value < 0:
         return ast.UnaryOp(ast.USub(), ast.Constant(-value))
+    if not isinstance(value, int | float | None) and not (isinstance(value, str) and _WORDS.fullmatch(value)):
+        raise ConversionError(f"the setting {value!r} cannot be written")
     return ast.Constant(value)
 
 
@@ -81,7 +86,7 @@ def filled(
 
 
 def text(node: ast.AST) -> str:
-    """No string in the source is the model's, and none holds a quote."""
+    """No string in the source holds a quote."""
     return ast.unparse(node).replace("'", '"')
 
 

@@ -21,7 +21,7 @@ from converter.generation.source.expressions import (
     text,
     wrapped,
 )
-from converter.generation.source.naming import Namespace, identifier
+from converter.generation.source.naming import Namespace, identifier, telling
 from converter.generation.source.statements import Member, Operand, Routine, Statement, names_in
 from converter.generation.spelling import Spelling
 
@@ -62,12 +62,15 @@ class Method:
                     var: own.name for var, own in zip(statement.operands, inner.inputs) if own.name
                 }
 
+    def suggest(self, hints: Mapping[Var, str]) -> None:
+        self._hints |= {var: hint for var, hint in hints.items() if hint}
+
     def take(self, var: Var, wanted: str = "", kind: str = "value") -> str:
         """Gives the value a name that no living value has."""
         if var in self._leaving:
             self._values[var] = ast.Name(self._leaving[var])
             return self._leaving[var]
-        hint = wanted or self._hints.get(var) or identifier(var.name)
+        hint = wanted or self._hints.get(var) or telling(var.name)
         if var.kind == "number":
             hint = hint or "size"
         usual = chain(_USUAL, (f"x{number}" for number in count(1)))
@@ -264,7 +267,8 @@ class Method:
             counts = routine.use_counts()
             kept = zip(routine.results, (name for name in names if name != "_"))
             self._leaving |= {var: name for var, name in kept if counts[var] == 1 and var not in self._values}
-            self._set([name for name in names if name != "_"], self.write(routine, depth + 1), depth + 1)
+            for name, value in zip((name for name in names if name != "_"), self.write(routine, depth + 1)):
+                self._set([name], [value], depth + 1)
 
     def _loop(self, statement: Statement, depth: int, dying: Sequence[Var], used: Sequence[Var]) -> None:
         (body,), stated = statement.routines, self._arguments(statement)

@@ -10,6 +10,7 @@ from itertools import takewhile
 
 from converter.generation.source.blocks import Block, Instance, Series
 from converter.generation.source.statements import Member, Routine
+from converter.layers.names import MERGED
 
 _LONGEST, _COMFORTABLE = 32, 20
 _MOST_COMPARED = 8
@@ -56,6 +57,11 @@ class Namespace:
         return name
 
 
+def telling(name: str) -> str:
+    """As an identifier, or "" if an exporter made it up."""
+    return "" if _MADE_UP.match(name) else identifier(name).lstrip("0123456789_")
+
+
 def members_of(routine: Routine) -> list[Member]:
     return list(dict.fromkeys(statement.member for statement in routine.all_statements() if statement.member))
 
@@ -67,11 +73,11 @@ def _path(member: Member) -> list[str]:
     if isinstance(member, Series):
         paths = list(map(_path, member.instances))
         return _parent(paths) if all(paths) else []
-    name = member.name[-1000:]
+    name = MERGED.sub("", member.name[-1000:])
     return [] if _MADE_UP.match(name) else list(filter(None, map(identifier, re.split(r"[./]", name))))
 
 
-def _parent(paths: Sequence[list[str]]) -> list[str]:
+def _parent(paths: Sequence[list[str]], keeps_lists: bool = False) -> list[str]:
     """The module that holds most of them."""
     prefix: list[str] = []
     while paths:
@@ -80,7 +86,11 @@ def _parent(paths: Sequence[list[str]]) -> list[str]:
         if count < 0.75 * len(paths) or not any(rest[1:] for rest in inside):
             break
         prefix.append(word)
-    return prefix
+    # "layers_0" says more than "0".
+    is_list = any(path[len(prefix) :][:1] == ["1"] for path in paths) and not (
+        prefix and prefix[-1].isdigit()
+    )
+    return prefix[:-1] if is_list and keeps_lists else prefix
 
 
 def _shared_start(words: Sequence[Sequence[str]]) -> int:
@@ -97,7 +107,7 @@ def _ending(twins: Sequence[Member], parents: Sequence[list[str]]) -> list[str]:
 def attributes(routines: Sequence[Routine], names: Namespace, classes: dict[Block, str]) -> dict[Member, str]:
     """The shortest telling end of each recovered name, and else its kind with a number."""
     owned = [members_of(routine) for routine in (routines[0], *routines[1:][-_MOST_COMPARED:])]
-    parents = [_parent([path for path in map(_path, each) if path]) for each in owned]
+    parents = [_parent([path for path in map(_path, each) if path], len(routines) == 1) for each in owned]
     members, rests = owned[0], {twins[0]: _ending(twins, parents) for twins in zip(*owned)}
     endings = Counter(tuple(rest[at:]) for rest in rests.values() for at in range(len(rest)))
     wanted = {}

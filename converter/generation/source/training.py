@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from converter.generation.program import Body, Var, variables
+from converter.layers.names import own_name
 
 _FLAT = ("fixed", "floor", "ceil", "round", "sign")
 _VIEWS = (
@@ -38,4 +39,19 @@ def starts_of_parameters(program: Body) -> dict[Var, str]:
             start = starts[0] if node.op in _VIEWS else _STARTS.get(node.op, "normal")
             for var in variables([node.operands, *(body.results for body in node.bodies)]):
                 reached.setdefault(var, start)
-    return {var: start for var, start in reached.items() if var.is_trainable}
+    statistics = _input_statistics(program)
+    return {var: start for var, start in reached.items() if var.is_trainable and var not in statistics}
+
+
+def _input_statistics(program: Body) -> set[Var]:
+    """What is subtracted from an input before any layer, and what then scales it."""
+    raw, centred, found = set(program.inputs), set[Var](), set[Var]()
+    for node in program.nodes:
+        x, y = node.args.get("x"), node.args.get("y")
+        is_fixed = isinstance(y, Var) and y.constant is not None and own_name(y.name) is None
+        if x in raw and (node.op in (*_VIEWS, "cast") or (node.op in _STARTS and not isinstance(y, Var))):
+            raw.add(node.output)
+        elif is_fixed and ((x in raw and node.op == "sub") or (x in centred and node.op in ("mul", "div"))):
+            centred.update(node.outputs if node.op == "sub" else ())
+            found.update(variables(y))
+    return found

@@ -10,7 +10,7 @@ from typing import Any
 from converter.generation.building import emit
 from converter.generation.primitives import arithmetic as ar
 from converter.generation.primitives import shaping
-from converter.generation.program import UnsupportedError, Var
+from converter.generation.program import Var
 from converter.generation.sizes import product
 
 
@@ -78,12 +78,10 @@ def _pad(x: Var, pads: Sequence[tuple[Any, Any]], mode: str, value: Any) -> Var:
             places = ar.clip(places, 0, size - 1)
         elif mode == "wrap":
             places = ar.mod(places, size)
-        elif mode == "reflect":
+        else:
             places = ar.sub(
                 size - 1, ar.absolute(ar.sub(ar.mod(ar.absolute(places), 2 * size - 2), size - 1))
             )
-        else:
-            raise UnsupportedError(f"the padding mode {mode!r} cannot be written")
         x = shaping.take(x, places, axis)
     return x
 
