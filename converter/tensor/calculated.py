@@ -11,6 +11,7 @@ from typing import TypeAlias
 from converter.tensor import cursor
 from converter.tensor.base import Array, Piece, Shape, Tensor
 from converter.tensor.dtypes import DTYPES
+from converter.tensor.view import View
 
 FLOAT64 = DTYPES["float64"]
 
@@ -72,5 +73,21 @@ def _reader(tensor: Tensor) -> _Reader:
     if tensor.size == 1:
         number = widened(tensor.raw().ravel())
         return lambda _: lambda: number
+    if isinstance(tensor, View) and 0 < (cycle := tensor.cycle()).size <= cursor.RUN_ELEMENTS:
+        return _repeating(widened(cycle.raw().ravel()))
     elements = cursor.Cursor(tensor)
     return lambda count: partial(widened, elements.take(count))
+
+
+def _repeating(cycle: Array) -> _Reader:
+    """Every run is a slice of one array, so nothing is copied."""
+    import numpy as np
+
+    repeats, position = np.tile(cycle, cursor.RUN_ELEMENTS // len(cycle) + 2), 0
+
+    def read(count: int) -> Callable[[], Array]:
+        nonlocal position
+        run, position = repeats[position : position + count], (position + count) % len(cycle)
+        return lambda: run
+
+    return read

@@ -40,6 +40,13 @@ class View(Tensor):
         ]
         return View(self.base, self.offset, spread)
 
+    def cycle(self) -> View:
+        """The elements that a broadcast along the first axes repeats; all of them, if there is none."""
+        factors = self._factors()
+        if not factors or factors[0][1]:
+            return self
+        return View(self.base, self.offset, [(factor,) for factor in factors[1:]])
+
     def sliced(self, axis: int, indices: range) -> View:
         factors = _coalesce(self.axes[axis]) or [(1, 1)]
         if len(factors) > 1:
