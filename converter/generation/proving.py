@@ -105,19 +105,31 @@ class Proof:
         return False
 
     def _others(self, first: Feed) -> Iterator[Feed]:
-        inputs = self._reference.model.inputs
-        for batch, more in ((2, 0), (1, 3)) if self._trial.inputs is None else ():
-            shapes = {value.name: _changed(value, first.shapes[value.name], batch, more) for value in inputs}
-            blank = first._replace(onnx={name: np.broadcast_to(0, shape) for name, shape in shapes.items()})
-            yield fresh_feed(self._reference, self._trial._replace(shapes=None), blank, 1)
-        if self._trial.inputs is not None:
-            axes = {value.name: _batch_axes(value, first.shapes[value.name]) for value in inputs}
+        reference, trial = self._reference, self._trial
+        if trial.inputs is None:
+            # JAX compiles anew for each shape, so one feed changes both where the file allows it.
+            both = self._resized(first, 2, 3)
+            yield from (
+                [both] if self._runs(both) else [self._resized(first, 2, 0), self._resized(first, 1, 32)]
+            )
+        else:
+            axes = {
+                value.name: _batch_axes(value, first.shapes[value.name]) for value in reference.model.inputs
+            }
             twice = {
-                name: np.concatenate([a, a], axes[name][0]) if axes[name] else a
+                name: np.concatenate([a, a], *axes[name]) if axes[name] else a
                 for name, a in first.onnx.items()
             }
             yield first._replace(onnx=twice, ported=twice)
-        yield from branch_feeds(self._reference, self._trial, first)
+        has_caches = any(role.kind == "cache" for role in reference.roles.values())
+        if has_caches or any(op.bodies for op in reference.graph.ops):
+            yield from branch_feeds(reference, trial, first)
+
+    def _resized(self, first: Feed, batch: int, more: int) -> Feed:
+        inputs = self._reference.model.inputs
+        shapes = {value.name: _changed(value, first.shapes[value.name], batch, more) for value in inputs}
+        blank = first._replace(onnx={name: np.broadcast_to(0, shape) for name, shape in shapes.items()})
+        return fresh_feed(self._reference, self._trial._replace(shapes=None), blank, 1)
 
     def _masked(self, first: Feed) -> Feed | None:
         """With the last position hidden."""

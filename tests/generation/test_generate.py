@@ -26,7 +26,7 @@ def path(rng, tmp_path):
 
 def test_the_folder_works_from_anywhere_without_this_package(path, tmp_path, capsys):
     assert main(["generate", str(path), "--layout", "pytorch", "-o", str(tmp_path / "net")]) == 0
-    assert "Proved" in (printed := capsys.readouterr().out) and "image [2, 3, 64, 64]" in printed
+    assert "Proved" in (printed := capsys.readouterr().out) and "image [2, 3, 67, 67]" in printed
     assert sorted(file.name for file in (tmp_path / "net").iterdir()) == ["model.py", "model.safetensors"]
     (tmp_path / "net").rename(tmp_path / "moved")
     script = (

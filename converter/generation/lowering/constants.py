@@ -72,7 +72,11 @@ class Constants:
             return self._keep(key, entry, value, bool(is_learned))
         data = entry.tensor.numpy()
         is_uniform = bool((data == data.flat[0]).all()) if data.size else True
-        is_named = is_layers or own_name(value.alias) is not None
+        is_named = (
+            is_layers
+            or (own_name(value.alias) is not None and "/" not in value.alias)
+            or (data.size > 1 and own_name(value.alias) is not None)
+        )
         if (
             is_learned
             and is_uniform

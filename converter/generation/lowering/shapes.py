@@ -31,7 +31,7 @@ from converter.generation.sizes import (
 )
 
 # Exporters write "to the end" as a huge index.
-_ENDLESS = 2**31 - 2
+_ENDLESS = 10**9
 
 
 def _shape_of(call: Call) -> Shape:

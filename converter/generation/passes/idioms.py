@@ -7,7 +7,7 @@ sample values, and compared with the functions that have a name.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import permutations
 from typing import Any
@@ -21,7 +21,7 @@ from converter.generation.primitives import shaping
 from converter.generation.program import Body, Node, Var, syms
 from converter.tensor import Array
 
-_MOST_NODES = 20
+_MOST_NODES = 26
 _TOLERANCE = 2e-6
 _POINTS = np.concatenate([np.linspace(-8.1, 8.3, 83), [-1e4, -300, -40, -12, 0, 12, 40, 300, 1e4]])
 _SHORT_AXIS = 7
@@ -67,6 +67,7 @@ _OF_NORMS: dict[str, Callable[..., Any]] = {
     "mean": lambda x, axes, keepdims: x.mean(axes, keepdims=keepdims),
     "sum": lambda x, axes, keepdims: x.sum(axes, keepdims=keepdims),
     "broadcast": lambda x, shape: x,
+    "reshape": lambda x, shape: x,
 }
 
 
@@ -121,7 +122,7 @@ def _cones(
         frontier.remove(latest := max(frontier, key=lambda var: var.serial))
         if not latest.node or latest.op not in ops:
             return
-        if latest.op != "broadcast" and syms(list(latest.node.args.values())):
+        if latest.op not in ("broadcast", "reshape") and syms(list(latest.node.args.values())):
             return
         nodes.insert(0, latest.node)
         frontier.update(var for var in latest.node.operands if not var.constant)
@@ -157,25 +158,28 @@ def _as_norm(result: Var) -> Var | None:
     best = None
     for x, nodes, weights in _cones(result, _OF_NORMS, 2):
         reductions = [node for node in nodes if node.op in ("mean", "sum")]
-        over = {(node["axes"], node["keepdims"], node["x"].rank) for node in reductions}
-        if len(over) != 1 or x.shape != result.shape:
+        over = {(node["axes"], node["x"].rank) for node in reductions}
+        if len(over) != 1 or x.shape != result.shape or not all(map(_keeps_its_axes, nodes)):
             continue
-        ((axes, keeps, rank),) = over
+        ((axes, rank),) = over
+        reduced = [x.shape[axis] for axis in axes] if rank == x.rank else []
         is_counted = any(node.op == "sum" for node in reductions)
-        if not keeps or rank != x.rank or (is_counted and syms([x.shape[axis] for axis in axes])):
+        if not reduced or (is_counted and syms(reduced)):
             continue
         # Only the lengths that matter are real.
-        needed: Any = ar.broadcast_shape((1,) * rank, *(var.shape for var in weights))
-        shape = [
-            needed[axis] if axis not in axes or needed[axis] != 1 else size if is_counted else _SHORT_AXIS
-            for axis, size in enumerate(x.shape)
-        ]
-        best = _norm_that_agrees(x, nodes, weights, axes, shape) or best
+        real = {1, *(size for var in weights for size in var.shape), *reduced * is_counted}
+        lengths = {size: size if size in real else _SHORT_AXIS if size in reduced else 2 for size in x.shape}
+        best = _norm_that_agrees(x, nodes, weights, axes, lengths) or best
     return best
 
 
+def _keeps_its_axes(node: Node) -> bool:
+    before, after = ([size for size in var.shape if size != 1] for var in (node.operands[0], node.output))
+    return node.op != "reshape" or before == after
+
+
 def _norm_that_agrees(
-    x: Var, nodes: list[Node], weights: list[Var], axes: tuple[int, ...], shape: Any
+    x: Var, nodes: list[Node], weights: list[Var], axes: tuple[int, ...], lengths: Mapping[Any, Any]
 ) -> Var | None:
     added = [node["y"] for node in nodes if node.op == "add" and isinstance(node["y"], float)]
     if len(added) != 1 or (epsilon := added[0]) <= 0:
@@ -183,8 +187,14 @@ def _norm_that_agrees(
     random = np.random.default_rng(0)
     given = {var: random.normal(1, 1, var.shape) for var in weights}  # type: ignore[arg-type]
     # Where the variance is near epsilon, it shows where epsilon is added.
-    samples = [random.normal(1, 1, shape) * spread for spread in (1, epsilon**0.5)]
-    results = [_run(nodes, _OF_NORMS, {x: sample, **given}) for sample in samples]
+    samples = [
+        random.normal(1, 1, [lengths[size] for size in x.shape]) * spread for spread in (1, epsilon**0.5)
+    ]
+    functions = _OF_NORMS | {"reshape": lambda x, shape: x.reshape([lengths.get(size, 1) for size in shape])}
+    try:
+        results = [_run(nodes, functions, {x: sample, **given}) for sample in samples]
+    except ValueError:  # Its shapes follow from something else than x.
+        return None
     for centres in (True, False):
         centred = [sample - centres * sample.mean(axes, keepdims=True) for sample in samples]
         plain = [each / np.sqrt((each**2).mean(axes, keepdims=True) + epsilon) for each in centred]

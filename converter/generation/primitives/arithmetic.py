@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from itertools import zip_longest
 from typing import Any
@@ -131,6 +132,7 @@ def where(condition: Var, x: Any, y: Any, dtype: str | None = None) -> Var:
 
 
 def clip(x: Var, low: Any, high: Any) -> Var:
+    low, high = None if low == -math.inf else low, None if high == math.inf else high
     if (low, high) == (None, None):
         return x
     if x.is_float and low == 0 and high in (None, 6):

@@ -17,6 +17,8 @@ class Block:
 
     def __init__(self) -> None:
         self.instances: list[Instance] = []
+        # Those of its method, once that is written.
+        self.input_names: list[str] = []
 
     @property
     def routine(self) -> Routine:

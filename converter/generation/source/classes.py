@@ -19,6 +19,7 @@ from converter.generation.source.naming import (
     attributes,
     class_names,
     members_of,
+    shared_words,
     telling,
 )
 from converter.generation.source.statements import Member, Piece, Routine, Statement, spelled
@@ -90,15 +91,14 @@ class _Module:
         members = attributes(routines, own, self._classes)
         self.attributes[block] = list(members.values())
         method = Method(spelling, signature, members, Namespace(self._globals), routine)
-        is_alone = not block and len(routine.inputs) == 1
-        inputs = [
-            method.take(var, "x" if is_alone or (block and not at and var.kind == "array") else "", "array")
-            for at, var in enumerate(routine.inputs)
+        wanted = [
+            shared_words([var.name for var in twins]) for twins in zip(*(each.inputs for each in routines))
         ]
+        if wanted and routine.inputs[0].kind == "array" and (block or len(wanted) == 1):
+            wanted[0] = "x"
+        inputs = [method.take(var, name, "array") for var, name in zip(routine.inputs, wanted)]
         if block:
-            self._signatures[block] = signature
-            for var, name in zip(routine.inputs, inputs):
-                var.name = "" if len(name) == 1 and var.kind != "number" else name
+            self._signatures[block], block.input_names = signature, inputs
         method.suggest(dict(zip(routine.results, map(telling, outputs))))
         results = method.write(routine, 2, routine.inputs)
         method.line(f"return {', '.join(map(text, results))}", 2)

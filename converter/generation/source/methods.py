@@ -10,7 +10,7 @@ from typing import Any
 
 from converter.generation.program import Var, variables
 from converter.generation.source.arguments import Argument, Signature
-from converter.generation.source.blocks import Chain, Instance, Series
+from converter.generation.source.blocks import Block, Chain, Instance, Series
 from converter.generation.source.expressions import (
     INDENT,
     WIDTH,
@@ -57,10 +57,9 @@ class Method:
                 else ()
             )
             self._hints |= {var: _BY_ROLE[hint] for var, hint in roles if hint in _BY_ROLE}
-            if inner := _callee(statement):
-                self._hints |= {
-                    var: own.name for var, own in zip(statement.operands, inner.inputs) if own.name
-                }
+            if block := _callee(statement):
+                named = zip(statement.operands, block.input_names)
+                self._hints |= {var: name for var, name in named if not re.fullmatch(r"[a-z]\d*", name)}
 
     def suggest(self, hints: Mapping[Var, str]) -> None:
         self._hints |= {var: hint for var, hint in hints.items() if hint}
@@ -193,9 +192,11 @@ class Method:
 
     def _call(self, callee: str, statement: Statement, given: Sequence[ast.expr]) -> ast.expr:
         """Numbers go by keyword, since Keras takes only arrays by position."""
-        pairs = list(zip(inner.inputs if (inner := _callee(statement)) else (), given))
-        keywords = [ast.keyword(var.name, value) for var, value in pairs if var.kind == "number"]
-        return ast.Call(parsed(callee), [value for var, value in pairs if var.kind != "number"], keywords)
+        names = block.input_names if (block := _callee(statement)) else []
+        count = sum(var.kind != "number" for var in statement.operands)
+        return ast.Call(
+            parsed(callee), list(given[:count]), list(map(ast.keyword, names[count:], given[count:]))
+        )
 
     def _assign(self, statement: Statement, used: Sequence[Var], value: str, depth: int) -> None:
         hints = (
@@ -236,8 +237,8 @@ class Method:
         for at, name in zip(statement.carried, names):
             given[at] = ast.Name(name)
         attribute = f"self.{self._members[statement.member]}"
-        inner = _callee(statement)
-        each = "stage" if inner and any(isinstance(s, Chain) for s in inner.statements) else "block"
+        block = _callee(statement)
+        each = "stage" if block and any(isinstance(s, Chain) for s in block.routine.statements) else "block"
         self.line(
             f"for _ in range({statement.times}):" if statement.times else f"for {each} in {attribute}:", depth
         )
@@ -312,9 +313,9 @@ def _read_twice(statement: Statement) -> set[int]:
     }
 
 
-def _callee(statement: Statement) -> Routine | None:
+def _callee(statement: Statement) -> Block | None:
     member = statement.member
-    return member.block.routine if isinstance(member, Instance | Series) else None
+    return member.block if isinstance(member, Instance | Series) else None
 
 
 def _giving(routine: Routine, is_needed: Sequence[bool]) -> Routine:

@@ -62,6 +62,12 @@ def telling(name: str) -> str:
     return "" if _MADE_UP.match(name) else identifier(name).lstrip("0123456789_")
 
 
+def shared_words(names: Sequence[str]) -> str:
+    """What the names of one input have in common, in all instances."""
+    first, *others = (telling(name).split("_") for name in names)
+    return "_".join(word for word in first if all(word in other for other in others)).lstrip("0123456789_")
+
+
 def members_of(routine: Routine) -> list[Member]:
     return list(dict.fromkeys(statement.member for statement in routine.all_statements() if statement.member))
 

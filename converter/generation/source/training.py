@@ -27,9 +27,13 @@ def starts_of_parameters(program: Body) -> dict[Var, str]:
     # What counts positions and ends in a sine is a table of frequencies.
     positional = {node.output for node in nodes if node.op == "arange"}
     for node in nodes:
-        arrays = [var for var in node.operands if var.kind == "array" and not var.constant]
+        arrays = [var for var in node.operands if not var.constant]
         is_count = node.op == "cast" and not node["x"].is_float
-        if is_count or (arrays and node.op != "layer" and positional.issuperset(arrays)):
+        if (
+            is_count
+            or node.output.kind == "number"
+            or (arrays and node.op != "layer" and positional.issuperset(arrays))
+        ):
             positional.update(node.outputs)
     for node in reversed(nodes):
         starts = [
