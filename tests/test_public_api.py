@@ -7,7 +7,7 @@ import pytest
 import converter
 
 CLASSES = """
-Batch ConfigError Contents Conversion ConversionError DType Diff Graph Inspection JobResult Match
+Batch ConfigError Contents Conversion ConversionError DType Diff Generation Graph Inspection JobResult Match
 MatchError MissingExtraError Model ModelError Node OutputError Refit Tensor TensorDiff ValueInfo
 Verification WeightportError Writer
 """
@@ -22,6 +22,8 @@ FUNCTIONS = {
     "fold_batchnorm=None, batchnorm_epsilon=None, format=None, max_shard_size=None, "
     f"{FILLING}, dry_run=False, report=None, force=False, progress=None, search_progress=None)",
     "diff": "(a, b, *, atol=0.0, rtol=0.0, ignore_dtype=False)",
+    "generate": "(model, output, *, layout, dtype=None, inputs=None, shapes=None, proof=True, force=False, "
+    "progress=None)",
     "inspect": "(source, pattern=None)",
     "load": "(source, external_data=None)",
     "load_into": f"(target, model, *, config=None, {FILLING}, progress=None)",

@@ -116,10 +116,7 @@ class Proof:
             axes = {
                 value.name: _batch_axes(value, first.shapes[value.name]) for value in reference.model.inputs
             }
-            twice = {
-                name: np.concatenate([a, a], *axes[name]) if axes[name] else a
-                for name, a in first.onnx.items()
-            }
+            twice = {name: _joined([a, a], [*axes[name], None][0]) for name, a in first.onnx.items()}
             yield first._replace(onnx=twice, ported=twice)
         has_caches = any(role.kind == "cache" for role in reference.roles.values())
         if has_caches or any(op.bodies for op in reference.graph.ops):

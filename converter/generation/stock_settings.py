@@ -6,7 +6,7 @@ from typing import Any
 
 from converter.generation.primitives.maps import Window
 from converter.generation.program import Node
-from converter.generation.spelling import compact
+from converter.generation.tables import compact
 from converter.layers import Layer
 from converter.layers.layer import RECURRENT
 

@@ -117,6 +117,19 @@ def test_an_idiom_gets_its_name_only_if_it_is_that_function(text, tmp_path):
     assert (text in generated(model, tmp_path, "pytorch")[0].source) == (text in IDIOMS)
 
 
+@every_layout
+@pytest.mark.parametrize("centres", [False, True])
+@pytest.mark.parametrize("epsilon", [1e-5, 1e-6, 1e-3])
+def test_a_norm_without_weights_keeps_its_epsilon(layout, centres, epsilon, rng, tmp_path):
+    g = Graph()
+    x = g.input("x", [2, 6])
+    x = g.Sub(x, g.ReduceMean(x, [-1])) if centres else x
+    model = g.model(g.Div(x, g.Sqrt(g.Add(g.ReduceMean(g.Mul(x, x), [-1]), epsilon))))
+    quiet = [rng.normal(size=(2, 6)).astype("f4") * 1e-3]
+    loaded = generated(model, tmp_path, layout, proof=False)[1]["load"]()
+    assert_close(outputs(layout, loaded, quiet), truth(model, quiet))
+
+
 def test_shape_arithmetic_is_python(tmp_path):
     g = Graph()
     x = g.input("x", ["batch", "length", 6])

@@ -7,22 +7,18 @@ from typing import Any, ClassVar
 from converter.frameworks.flax.layout import Flax
 from converter.generation.primitives.maps import Window, window_of
 from converter.generation.program import Node, Var, syms, variables
-from converter.generation.spelling import (
+from converter.generation.spelling import Code, Spell, Spelling, Stock, code
+from converter.generation.stock_settings import conv_settings, features, is_bilinear
+from converter.generation.tables import (
     COMMON,
-    Code,
-    Spell,
-    Spelling,
-    Stock,
     box_choice,
     clip_or_bound,
-    code,
     counting,
     filling,
     fourier,
     prefixed,
     turning,
 )
-from converter.generation.stock_settings import conv_settings, features, is_bilinear
 from converter.layers import Layer
 from converter.layers.kinds.recurrent import has_default_activations
 

@@ -2,38 +2,31 @@
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from converter.frameworks.keras.layout import Keras
+from converter.frameworks.keras.saved_keys import RECURRENT, saved_keys
 from converter.frameworks.pytorch.spelling import PyTorchSpelling
 from converter.generation.primitives.maps import Window, window_of
 from converter.generation.program import Node, Var
-from converter.generation.spelling import (
+from converter.generation.spelling import Code, Owned, Spell, Spelling, Stock, code
+from converter.generation.stock_settings import conv_settings, features, is_bilinear
+from converter.generation.tables import (
     COMMON,
-    Code,
-    Owned,
-    Spell,
-    Spelling,
-    Stock,
     box_choice,
     clip_or_bound,
-    code,
     compact,
     counting,
     filling,
     prefixed,
     turning,
 )
-from converter.generation.stock_settings import conv_settings, features, is_bilinear
 from converter.layers import Layer
 from converter.layers.kinds.recurrent import has_default_activations
 from converter.tensor import Entry
 
 _STARTS = {"zeros": "zeros", "ones": "ones", "normal": "random_normal"}
-_RECURRENT = {"lstm": "LSTM", "gru": "GRU", "rnn": "SimpleRNN"}
 _BUILT = '''
 def built(layer, channels, rank=2):
     """The layer with its weights made, for inputs of that rank."""
@@ -222,26 +215,7 @@ def load():
 '''
 
     def keys(self, members: Sequence[Owned], prefix: str = "") -> dict[str, Entry]:
-        """Keras goes through the attributes by the alphabet, and saves each part where it first meets it.
-
-        A model's `layers` is such an attribute, so it holds the parts whose own come later.
-        """
-        arrays = sorted(
-            (each for each in members if not each.class_name), key=lambda each: not each.is_trainable
-        )
-        entries = {f"{prefix}vars/{at}": each.weights[""] for at, each in enumerate(arrays)}
-        everything = Counter[str]()
-        for member in (each for each in members if each.class_name):
-            parts = member.members if member.class_name == "list" else [member]
-            for part, listed, own in zip(parts, _numbered(parts, everything), _numbered(parts, Counter())):
-                path = f"{member.attribute}/{own}" if member.class_name == "list" else member.attribute
-                path = (
-                    f"layers/{listed}/" if not prefix and member.attribute > "layers" else f"{prefix}{path}/"
-                )
-                cell = "cell/" * (part.class_name in _RECURRENT.values())
-                entries |= {f"{path}{cell}vars/{at}": entry for at, entry in enumerate(part.weights.values())}
-                entries |= self.keys(part.members, path)
-        return entries
+        return saved_keys(members, prefix)
 
     def _stock(
         self,
@@ -331,18 +305,8 @@ def load():
         state = f", initial_state=[h{', c' * (layer.kind == 'lstm')}]" * stated["has_state"]
         more = ", reset_after=resets_after" * (layer.kind == "gru")
         settings = f"hidden_size, use_bias=bias{more}, return_sequences=True, return_state=True"
-        template = f"{_RECURRENT[layer.kind]}({settings})"
+        template = f"{RECURRENT[layer.kind]}({settings})"
         holes = features(layer) | {"resets_after": stated["linear_before_reset"]}
         return self._stock(layer, template, "in_features", 3, f"self.member(x{state})", **holes)
 
     _gru = _rnn = _lstm
-
-
-def _numbered(parts: Sequence[Owned], seen: Counter[str]) -> Iterator[str]:
-    """In a list, a part goes by its class, in snake case."""
-    for part in parts:
-        name = re.sub(
-            "([a-z])([A-Z])", r"\1_\2", re.sub("(.)([A-Z][a-z]+)", r"\1_\2", part.class_name)
-        ).lower()
-        seen[name] += 1
-        yield f"{name}_{seen[name] - 1}" if seen[name] > 1 else name

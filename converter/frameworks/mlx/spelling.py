@@ -7,28 +7,24 @@ from typing import ClassVar
 from converter.frameworks.mlx.layout import Mlx
 from converter.generation.primitives.maps import window_of
 from converter.generation.program import Node, Var
-from converter.generation.spelling import (
-    COMMON,
-    Code,
-    Spell,
-    Spelling,
-    Stock,
-    box_choice,
-    clip_or_bound,
-    code,
-    compact,
-    counting,
-    filling,
-    fourier,
-    prefixed,
-    turning,
-)
+from converter.generation.spelling import Code, Spell, Spelling, Stock, code
 from converter.generation.stock_settings import (
     CONV_SIZES,
     conv_settings,
     even_padding,
     features,
     transposed_padding,
+)
+from converter.generation.tables import (
+    COMMON,
+    box_choice,
+    clip_or_bound,
+    compact,
+    counting,
+    filling,
+    fourier,
+    prefixed,
+    turning,
 )
 from converter.layers import Layer
 from converter.layers.kinds.recurrent import has_default_activations

@@ -7,27 +7,23 @@ from typing import Any, ClassVar
 from converter.frameworks.pytorch.layout import PyTorch
 from converter.generation.primitives.maps import Sampling, window_of
 from converter.generation.program import Node, Var
-from converter.generation.spelling import (
-    COMMON,
-    Code,
-    Spell,
-    Spelling,
-    Stock,
-    box_choice,
-    code,
-    compact,
-    counting,
-    filling,
-    fourier,
-    prefixed,
-    turning,
-)
+from converter.generation.spelling import Code, Spell, Spelling, Stock, code
 from converter.generation.stock_settings import (
     CONV_SIZES,
     conv_settings,
     even_padding,
     features,
     transposed_padding,
+)
+from converter.generation.tables import (
+    COMMON,
+    box_choice,
+    compact,
+    counting,
+    filling,
+    fourier,
+    prefixed,
+    turning,
 )
 from converter.layers import Layer
 
@@ -123,9 +119,12 @@ def _standardise(node: Node) -> Code | None:
     x, axes = node["x"], node["axes"]
     if axes != tuple(range(axes[0], x.rank)):
         return None
-    return code(
-        f"F.{'layer' if node['centres'] else 'rms'}_norm(x, x.shape[start:], eps=epsilon)", start=axes[0]
+    template = (
+        "F.layer_norm(x, x.shape[start:], eps=epsilon)"
+        if node["centres"]
+        else "F.rms_norm(x, x.shape[start:], None, epsilon)"
     )
+    return code(template, start=axes[0])
 
 
 def _product(node: Node) -> Code:

@@ -6,7 +6,7 @@ from typing import Any
 
 from converter.generation.lowering.call import Call, Rule
 from converter.generation.primitives import arithmetic as ar
-from converter.generation.primitives import shaping
+from converter.generation.primitives import lookups, shaping
 from converter.generation.program import UnsupportedError, Var
 from converter.generation.sizes import larger
 
@@ -64,7 +64,7 @@ def _rotary(call: Call) -> Var:
     x, positions = _with_heads(call.array(), call.get("num_heads")), call.optional(3)
     width = call.get("rotary_embedding_dim") or x.shape[3]
     tables = (
-        call.array(at) if positions is None else shaping.take(call.array(at), positions, 0) for at in (1, 2)
+        call.array(at) if positions is None else lookups.take(call.array(at), positions, 0) for at in (1, 2)
     )
     cos, sin = (shaping.unsqueeze(shaping.part(table, -1, None, width // 2), [1]) for table in tables)
     is_interleaved = call.get("interleaved")

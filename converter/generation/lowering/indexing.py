@@ -13,7 +13,7 @@ from converter.generation.building import emit
 from converter.generation.lowering.call import Call, Numbers, Rule
 from converter.generation.lowering.shapes import reshaped
 from converter.generation.primitives import arithmetic as ar
-from converter.generation.primitives import shaping
+from converter.generation.primitives import lookups, shaping
 from converter.generation.program import Type, UnsupportedError, Var, syms
 from converter.generation.sizes import least, product, unknown
 from converter.tensor import Array
@@ -47,7 +47,7 @@ def _gather(call: Call) -> Var:
     before = exported_shape(x.shape)
     if source.op == "arange" and (source["start"], source["stop"], source["step"]) == (0, before[axis], 1):
         return reshaped(x, [*before[:axis], *places.shape, *before[axis + 1 :]])
-    return shaping.take(x, places, axis)
+    return lookups.take(x, places, axis)
 
 
 def _one(x: Var, axis: int, index: Any) -> Var:
@@ -61,7 +61,7 @@ def _gather_elements(call: Call) -> Var:
     (axis,) = ar.axes_of(x, [call.get("axis", 0)])
     lengths = exported_shape(indices.shape)
     x = shaping.sliced(x, {at: (None, size, 1) for at, size in enumerate(lengths) if at != axis})
-    return shaping.take_along(x, _from_front(indices, x.shape[axis]), axis)
+    return lookups.take_along(x, _from_front(indices, x.shape[axis]), axis)
 
 
 def _columns(indices: Var) -> list[Var]:
@@ -74,12 +74,12 @@ def _columns(indices: Var) -> list[Var]:
 
 def _gather_nd(call: Call) -> Var:
     indices = call.array(1)
-    leading = [shaping.positions(indices.shape[:-1], axis) for axis in range(call.get("batch_dims", 0))]
-    return shaping.gather(call.array(), [*leading, *_columns(indices)])
+    leading = [lookups.positions(indices.shape[:-1], axis) for axis in range(call.get("batch_dims", 0))]
+    return lookups.gather(call.array(), [*leading, *_columns(indices)])
 
 
 def _scatter(call: Call, indices: Sequence[Var]) -> Var:
-    return shaping.scatter(
+    return lookups.scatter(
         call.array(), indices, call.array(2), adds=call.choice("reduction", "none", "add") == "add"
     )
 
@@ -119,7 +119,7 @@ def _with_block(x: Var, box: Sequence[tuple[int, int]], block: Var, axis: int) -
 def _scatter_elements(call: Call) -> Var:
     indices, (axis,) = call.array(1), ar.axes_of(call.array(), [call.get("axis", 0)])
     return _scatter(
-        call, [indices if at == axis else shaping.positions(indices.shape, at) for at in range(indices.rank)]
+        call, [indices if at == axis else lookups.positions(indices.shape, at) for at in range(indices.rank)]
     )
 
 
@@ -139,7 +139,7 @@ def _top_k(call: Call) -> list[Var]:
     # A stable sort puts the first of equal values first, as ONNX does.
     keys = x if not call.get("largest", 1) else ar.neg(x) if x.is_float else ar.negation(x)
     indices = shaping.part(ar.scan("argsort", keys, axis, "int64"), axis, None, count)
-    return [shaping.take_along(x, indices, axis), indices]
+    return [lookups.take_along(x, indices, axis), indices]
 
 
 def nonzero(x: Var) -> Var:
@@ -163,7 +163,7 @@ def _non_zero(call: Call) -> Var:
 
 def _compress(call: Call) -> Var:
     x, axis = call.array(), call.get("axis")
-    return shaping.take(_flat(x) if axis is None else x, nonzero(call.array(1)), axis or 0)
+    return lookups.take(_flat(x) if axis is None else x, nonzero(call.array(1)), axis or 0)
 
 
 def _arg(call: Call) -> Var:
@@ -177,7 +177,7 @@ def _arg(call: Call) -> Var:
 def _reverse_sequence(call: Call) -> Var:
     x, time, batch = call.array(), call.get("time_axis", 0), call.get("batch_axis", 1)
     lengths = shaping.reshape(call.array(1), [call.array(1).shape[0], *[1] * (x.rank - 1 - batch)])
-    return shaping.reversed_within(x, lengths, time)
+    return lookups.reversed_within(x, lengths, time)
 
 
 RULES: dict[str, Rule] = {

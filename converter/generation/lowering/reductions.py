@@ -14,6 +14,7 @@ from converter.generation.primitives import shaping
 from converter.generation.program import UnsupportedError, Var
 from converter.generation.sizes import product
 
+_MOST_NEIGHBOURS = 64
 _EMPTY = {"max": float("-inf"), "min": float("inf"), "logsumexp": float("-inf")}
 
 
@@ -188,6 +189,8 @@ def _mean_variance(call: Call) -> Var:
 
 def _lrn(call: Call) -> Var:
     x, size = call.array(), call.get("size")
+    if size > _MOST_NEIGHBOURS:
+        raise UnsupportedError(f"a window of more than {_MOST_NEIGHBOURS} channels cannot be written")
     pads = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.rank)]
     squares = shaping.pad(_square(x), pads)
     total = shaping.part(squares, 1, 0, x.shape[1])

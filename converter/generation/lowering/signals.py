@@ -9,7 +9,7 @@ from typing import Any
 from converter.generation.building import emit_several
 from converter.generation.lowering.call import Call, Rule, type_named
 from converter.generation.primitives import arithmetic as ar
-from converter.generation.primitives import shaping
+from converter.generation.primitives import lookups, shaping
 from converter.generation.program import Var
 from converter.generation.sizes import larger
 
@@ -65,7 +65,7 @@ def _stft(call: Call) -> Var:
     length = call.number(3, default=window and window.shape[0])
     starts = ar.mul(shaping.arange(0, (x.shape[1] - length) // step + 1), step)
     places = ar.add(shaping.unsqueeze(starts, [1]), shaping.arange(0, length))
-    frames = shaping.take(x, places, 1)
+    frames = lookups.take(x, places, 1)
     frames = frames if window is None else ar.mul(frames, shaping.unsqueeze(window, [1]))
     bins = length // 2 + 1 if call.get("onesided", 1) else None
     return shaping.stack([shaping.part(part, -1, None, bins) for part in _transform(*_parts(frames))], -1)

@@ -10,7 +10,7 @@ from converter.generation.batching import batch_in, keep_apart
 from converter.generation.building import emit
 from converter.generation.lowering.call import Call, Rule
 from converter.generation.primitives import arithmetic as ar
-from converter.generation.primitives import shaping
+from converter.generation.primitives import lookups, shaping
 from converter.generation.program import Type, UnsupportedError, Var
 from converter.generation.sizes import unknown
 
@@ -50,10 +50,10 @@ def _grid_sample(call: Call) -> Var:
         bool(call.get("align_corners")),
     )
     axes = [_taps(shaping.select(grid, -1, -1 - at), size, *settings) for at, size in enumerate(x.shape[2:])]
-    samples, pixels = shaping.positions(grid.shape[:-1], 0), shaping.move_axis(x, 1, -1)
+    samples, pixels = lookups.positions(grid.shape[:-1], 0), shaping.move_axis(x, 1, -1)
     terms = []
     for corner in product(*axes):
-        term = shaping.gather(pixels, [samples, *(index for index, _ in corner)])
+        term = lookups.gather(pixels, [samples, *(index for index, _ in corner)])
         weights = [weight for _, weight in corner if isinstance(weight, Var)]
         terms.append(ar.mul(term, shaping.unsqueeze(reduce(ar.mul, weights), [-1])) if weights else term)
     return shaping.move_axis(reduce(ar.add, terms), -1, 1)

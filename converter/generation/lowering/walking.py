@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -45,6 +46,8 @@ _FAMILIES = (
 )
 RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
 CONTROL = ("If", "Loop", "Scan")
+# How many inputs must be given, where it is more than the first.
+_REQUIRED = dict.fromkeys([*elementwise.OF_SEVERAL, "Concat", "Gather", "Range"], sys.maxsize)
 # Branches and loops are lowered more than once. This bounds the total, for each operation of the file.
 _MOST_VISITS = 200
 _ENDLESS = 2**31 - 2
@@ -96,6 +99,8 @@ class Walk:
         call = Call(op, list(map(self._value, op.inputs)))
         if op.type in CONTROL:
             return self._loop(call) if op.type == "Loop" else self._scan(call)
+        if any(value is None for value in call.inputs[: _REQUIRED.get(op.type, 1)]):
+            raise InvalidError("an input is missing")
         current().name = self._names.get(op, "")
         if not (result := worked_out(call) or _past_squeeze(call)):
             result = RULES[op.type](call)
@@ -171,6 +176,8 @@ class Walk:
         if call.op.opset < 9:
             raise UnsupportedError("the form from before opset 9 cannot be written")
         arrays, scanned = call.arrays(), call.get("num_scan_inputs")
+        if not 0 < scanned <= len(arrays):
+            raise InvalidError(f"it has not {scanned} inputs to scan")
         state, inputs = arrays[: len(arrays) - scanned], arrays[len(arrays) - scanned :]
         axes = [ar.along(x, axis) for x, axis in zip(inputs, call.get("scan_input_axes") or [0] * scanned)]
         backwards = call.get("scan_input_directions") or [0] * scanned

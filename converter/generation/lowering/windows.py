@@ -115,7 +115,11 @@ def _resize(call: Call) -> Var:
     x, is_old = call.array(), call.op.opset < 11 or call.type == "Upsample"
     axes = ar.axes_of(x, call.get("axes") or range(x.rank))
     factors = call.numbers(1, "scales") if is_old else call.numbers(2)
-    factors = factors or (is_old and [1.0, 1.0, call.get("height_scale"), call.get("width_scale")]) or None
+    factors = (
+        factors
+        or (is_old and [1.0, 1.0, call.get("height_scale", 1.0), call.get("width_scale", 1.0)])
+        or None
+    )
     shape, scales = list(x.shape), None
     if factors:
         scales = [dict(zip(axes, factors)).get(axis, 1.0) for axis in range(x.rank)]

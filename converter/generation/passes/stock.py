@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from converter.generation.building import Rewriter, current, emit_several
 from converter.generation.primitives import shaping
 from converter.generation.primitives.maps import Window, window_of
-from converter.generation.program import Body, Node, Var, syms
+from converter.generation.program import Body, Node, Var, items, syms
 from converter.generation.spelling import Spelling, Stock
 from converter.layers import Layer
 from converter.tensor import Entry, steps
@@ -163,9 +163,15 @@ def _prelu(node: Node) -> Iterator[_Use]:
 def _embedding(node: Node) -> Iterator[_Use]:
     indices = node["indices"]
     # No stock layer counts from the end.
-    counts_back = (
-        indices.op == "array" and min(indices["values"], key=lambda n: n if isinstance(n, int) else 0) < 0
-    ) or (indices.constant and indices.constant.tensor.numpy().min(initial=0) < 0)
+    source = indices["x"] if indices.op == "reshape" else indices
+    stated = source.constant.tensor.numpy().ravel().tolist() if source.constant else []
+    stated = items(
+        [
+            source["values"] if source.op == "array" else stated,
+            source["start"] if source.op == "arange" else 0,
+        ]
+    )
+    counts_back = any(isinstance(index, int) and index < 0 for index in stated)
     if node["x"].rank == 2 and node["axis"] == 0 and not counts_back:
         yield _Use("embedding", indices, {"weight": node["x"]}, {}, node.name)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from converter.generation.building import emit
 from converter.generation.primitives import arithmetic as ar
-from converter.generation.primitives import shaping
+from converter.generation.primitives import lookups, shaping
 from converter.generation.program import Var
 from converter.generation.sizes import product
 
@@ -82,7 +82,7 @@ def _pad(x: Var, pads: Sequence[tuple[Any, Any]], mode: str, value: Any) -> Var:
             places = ar.sub(
                 size - 1, ar.absolute(ar.sub(ar.mod(ar.absolute(places), 2 * size - 2), size - 1))
             )
-        x = shaping.take(x, places, axis)
+        x = lookups.take(x, places, axis)
     return x
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from converter.generation.building import emit_several
 from converter.generation.primitives import arithmetic as ar
-from converter.generation.primitives import control, shaping
+from converter.generation.primitives import control, lookups, shaping
 from converter.generation.program import Type, Var
 from converter.generation.sizes import Sym
 
@@ -25,7 +25,7 @@ def _recurrent(
         def turned(y: Var, goes_back: bool = direction == "reverse" or at == 1) -> Var:
             if lengths is None or not goes_back:
                 return shaping.flip(y, [1] * goes_back)
-            return shaping.reversed_within(y, shaping.unsqueeze(lengths, [1, 2]), 1)
+            return lookups.reversed_within(y, shaping.unsqueeze(lengths, [1, 2]), 1)
 
         weights = {
             role: shaping.split(stated[role], [1] * count, 0)[at]

@@ -7,7 +7,7 @@ from functools import reduce
 from typing import Any
 
 from converter.generation.primitives import arithmetic as ar
-from converter.generation.primitives import shaping
+from converter.generation.primitives import lookups, shaping
 from converter.generation.primitives.maps import Sampling
 from converter.generation.program import Shape, Var, syms
 from converter.generation.sizes import exact_quotient, larger, opaque
@@ -56,7 +56,7 @@ def _sampled(x: Var, axis: int, places: Var, sampling: Sampling) -> Var:
     last = x.shape[axis] - 1
 
     def at(whole: Var) -> Var:
-        return shaping.take(x, ar.cast(ar.clip(whole, 0, last), "int64"), axis)
+        return lookups.take(x, ar.cast(ar.clip(whole, 0, last), "int64"), axis)
 
     def along(weights: Var) -> Var:
         return shaping.reshape(weights, [*weights.shape, *[1] * (x.rank - 1 - axis)])
