@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # The page on voices needs other people's packages, and has tests of its own.
 RUN_HERE = [page for page in PAGES if page.name != "voices.md"]
+COMMANDS = ["convert", "inspect", "diff", "match", "verify", "batch", "refit", "generate"]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 # These need a cluster, the network or a plugin, and have tests of their own.
 ELSEWHERE = ("--scheduler", "hf://", ".flat", "--format flat")
@@ -69,6 +70,8 @@ def workspace(samples, tmp_path, monkeypatch):
 
 def prepare(page):
     """The files that a page takes for granted."""
+    if page.name == "README.md":
+        torch.save(runpy.run_path("my_model.py")["build"]().state_dict(), "tuned.pt")
     if page.name == "inspecting.md":
         converter.convert("model.onnx", "model.safetensors")
         converter.convert("model.onnx", "half.npz", dtype="float16")
@@ -108,20 +111,39 @@ def test_the_commands_and_snippets_run(page, workspace):
             ).plan.entries
         elif language == "sh":
             for line in code.splitlines():
-                command, *arguments = shlex.split(line, comments=True)
-                if command == "weightport" and not any(word in line for word in ELSEWHERE):
-                    assert main(arguments) == 0, line
+                if line.startswith("weightport ") and not any(word in line for word in ELSEWHERE):
+                    assert main(shlex.split(line, comments=True)[1:]) == 0, line
+
+
+def anchors(page):
+    prose = BLOCK.sub("", page.read_text(encoding="utf-8"))
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
 
 
-@pytest.mark.parametrize(
-    "command", ["convert", "inspect", "diff", "match", "verify", "batch", "refit", "generate"]
-)
+def test_the_readme_lists_every_page():
+    table = (ROOT / "README.md").read_text(encoding="utf-8").partition("## Manual")[2]
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
+
+
+def test_the_reference_names_every_flag_and_public_name(capsys):
+    for command in COMMANDS:
+        with pytest.raises(SystemExit):
+            main([command, "--help"])
+    flags = set(re.findall(r"--[a-z-]+", capsys.readouterr().out))
+    words = set(re.findall(r"[\w-]+", (ROOT / "docs/reference.md").read_text(encoding="utf-8")))
+    assert {*flags, *COMMANDS, *converter.__all__} - words == set()
+
+
+@pytest.mark.parametrize("command", COMMANDS)
 def test_help_has_an_example(command, capsys):
     with pytest.raises(SystemExit):
         main([command, "--help"])
