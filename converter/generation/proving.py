@@ -13,17 +13,18 @@ from converter.generation.batching import batch_axis
 from converter.generation.program import Body
 from converter.proof.failures import shapes_of
 from converter.proof.inputs import Feed, Trial, branch_feeds, candidate_feeds, fresh_feed, rescaled_feeds
-from converter.proof.judging import Comparison, Tolerance
+from converter.proof.judging import ATOL, Comparison, Tolerance
 from converter.proof.live import LiveModel, RunError
 from converter.proof.proving import compare
 from converter.proof.reference import Reference
-from converter.proof.result import Verification
+from converter.proof.result import OutputCheck, Verification
 from converter.proof.roles import is_fixed
 from converter.reader import ValueInfo
 from converter.tensor import Array, Shape
 
 _MOST_FEEDS = 8
-_SLIGHT = 1e-3
+# As shares of an output's largest element: what is surely rounding, and what may be.
+_ROUNDING, _SLIGHT = 2e-5, 2e-2
 
 
 class Proof:
@@ -33,7 +34,7 @@ class Proof:
         self, reference: Reference, live: LiveModel, trial: Trial, program: Body, dtype: str
     ) -> None:
         self._reference, self._live, self._trial, self._program = reference, live, trial, program
-        self._stored = [dtype]
+        self._stored, self._rounding = [dtype], _ROUNDING
         self._last: tuple[Feed, list[Array]] | None = None
         # The generated model keeps the file's axis order, so no other may pass.
         live.channels_last = False
@@ -83,19 +84,15 @@ class Proof:
         return doubtful
 
     def _ranges(self, first: Feed) -> Iterator[Feed]:
-        """Where the first is only slightly off, one in which rounding need not be measured goes before it."""
+        """Where the first is only slightly off, those in which the two agree better go before it."""
         slightly_off = []
         for feed in filter(self._runs, chain([first], rescaled_feeds(self._reference, self._trial, first))):
-            pairs = zip(self._reference.run(feed.onnx).items(), self._outputs(feed))
-            checks = [
-                Comparison(name, wanted, got, False, Tolerance()).check() for (name, wanted), got in pairs
-            ]
-            if all(check.passed for check in checks) or any(
-                check.relative_error > _SLIGHT for check in checks
-            ):
+            checks = self._plain_checks(feed, self._outputs(feed))
+            error = max(check.relative_error for check in checks)
+            if all(check.passed for check in checks) or error > _SLIGHT:
                 yield feed
             else:
-                slightly_off.append((max(check.relative_error for check in checks), feed))
+                slightly_off.append((error, feed))
         yield from (feed for _, feed in sorted(slightly_off, key=lambda pair: pair[0]))
 
     def _runs(self, feed: Feed) -> bool:
@@ -147,22 +144,42 @@ class Proof:
         except RunError as error:
             raise ConversionError(*(f"the generated {problem}" for problem in error.problems)) from error
 
-    def _compare(self, feed: Feed, outputs: Sequence[Array] | None = None) -> Verification:
+    def _named(self, feed: Feed, outputs: Sequence[Array]) -> dict[str, Array]:
         expected = self._reference.run(feed.onnx)
-        given = self._outputs(feed) if outputs is None else outputs
         # An output may be listed twice, and is then one name.
         names = [value.name for value in self._reference.model.outputs]
-        actual = dict(
-            zip(names if len(names) == len(given) and set(names) == set(expected) else expected, given)
-        )
+        actual = dict(zip(names if set(names) == set(expected) else expected, outputs))
         for name, array in actual.items():
             if array.shape != expected[name].shape:
                 shapes = f"{list(array.shape)}, where onnxruntime gives {list(expected[name].shape)}"
                 raise ConversionError(
                     f"on {shapes_of(feed.onnx)}, the generated model gives {name!r} the shape {shapes}"
                 )
-        pairing = {name: name for name in expected}
-        return compare(self._reference, self._live, feed, actual, pairing, Tolerance(), self._stored)
+        return actual
+
+    def _plain_checks(self, feed: Feed, outputs: Sequence[Array]) -> list[OutputCheck]:
+        actual, tolerance = self._named(feed, outputs), Tolerance(0, self._rounding)
+        expected = self._reference.run(feed.onnx).items()
+        return [
+            Comparison(name, wanted, actual.get(name), False, tolerance).check() for name, wanted in expected
+        ]
+
+    def _compare(self, feed: Feed, outputs: Sequence[Array] | None = None) -> Verification:
+        """Measuring what rounding can do takes many runs, so it is done only for a larger error than before."""
+        given = self._outputs(feed) if outputs is None else outputs
+        result = Verification(self._plain_checks(feed, given), feed.shapes, 0, self._rounding)
+        if not result:
+            actual, pairing = self._named(feed, given), {check.name: check.name for check in result.outputs}
+            if result := compare(
+                self._reference, self._live, feed, actual, pairing, Tolerance(), self._stored
+            ):
+                seen = (
+                    min(3 * check.error, check.allowed) / check.scale
+                    for check in result.outputs
+                    if check.scale > 100 * ATOL
+                )
+                self._rounding = max([self._rounding, *(error for error in seen if error < _SLIGHT)])
+        return result
 
     def _require(self, feed: Feed, result: Verification, may_be_unstable: bool = False) -> None:
         if result:

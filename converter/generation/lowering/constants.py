@@ -21,6 +21,7 @@ from converter.tensor import DTYPES, Array, Entry, steps
 
 _LARGEST_INSPECTED, _LARGEST_VECTOR = 1 << 22, 1 << 14
 _FEW_FLOATS = 4
+_BIASED = ("Conv", "ConvTranspose", "Gemm")
 
 
 class Constants:
@@ -50,7 +51,7 @@ class Constants:
             if original := originals.get(recipe(steps.transpose(first) if is_turned else first)):
                 self._copies[value] = original, is_turned
 
-    def lowered(self, value: Value, lower: Callable[[Op], Any]) -> Any:
+    def lowered(self, value: Value, lower: Callable[[Op], Any], reader: Op | None = None) -> Any:
         """`lower` gives the outputs of an operation that the float graph has folded."""
         if value in self._copies:
             original, is_turned = self._copies[value]
@@ -63,6 +64,11 @@ class Constants:
                 return lower(maker)[maker.outputs.index(value)]
         dtype = computed_type(entry.tensor.dtype)
         key = recipe(entry), value.alias if value.is_renamed else ""
+        is_bias = reader is not None and reader.type in _BIASED and reader.input(2) is value
+        # A bias that goes with one kernel is shared as far as that kernel is.
+        own = key, recipe(reader.input(1).constant) if reader and is_bias else None
+        if own in self._known:
+            return self._known[own]
         if key in self._known:
             return self._known[key]
         entry = steps.cast(entry, DTYPES[dtype])
@@ -83,9 +89,9 @@ class Constants:
             and (is_named or (data.size == 1 and _looks_learned(data.item(), value.alias)))
         ):
             # Exporters merge equal parameters, and such ones are equal only until they are trained.
-            if data.size > 1:
-                return constant(entry, value.alias, is_trainable=True)
-            return self._keep(key, entry, value, True)
+            if own[1] or data.size == 1:
+                return self._keep(own, entry, value, True)
+            return constant(entry, value.alias, is_trainable=True)
         if is_learned and not is_uniform and (is_layers or not _is_mask(data)):
             return self._keep(key, entry, value, True)
         if data.size <= (_FEW_FLOATS if "float" in dtype else MOST_NUMBERS):

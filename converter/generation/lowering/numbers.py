@@ -238,7 +238,7 @@ def _reduction(function: Callable[[Any, Any], Any]) -> Callable[[Call, Any], Any
     def apply(call: Call, data: Any) -> Any:
         if data.ndim != 1 or not data.size or call.get("noop_with_empty_axes"):
             return None
-        return np.full([1] * call.get("keepdims", 1), reduce(function, data), object)
+        return np.full([1] * bool(call.get("keepdims", 1)), reduce(function, data), object)
 
     return apply
 

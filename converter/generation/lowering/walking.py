@@ -89,14 +89,14 @@ class Walk:
     def _keep(self, op: Op, results: Sequence[Any]) -> None:
         self.values.update(zip(op.outputs, results))
 
-    def _value(self, value: Value) -> Any:
-        return self._constants.lowered(value, self._outputs) if value.constant else self.values[value]
+    def _value(self, value: Value, reader: Op | None = None) -> Any:
+        return self._constants.lowered(value, self._outputs, reader) if value.constant else self.values[value]
 
     def _outputs(self, op: Op) -> list[Any]:
         self._visits_left -= 1
         if self._visits_left < 0:
             raise UnsupportedError("its branches and loops nest too deeply")
-        call = Call(op, list(map(self._value, op.inputs)))
+        call = Call(op, [self._value(value, op) for value in op.inputs])
         if op.type in CONTROL:
             return self._loop(call) if op.type == "Loop" else self._scan(call)
         if any(value is None for value in call.inputs[: _REQUIRED.get(op.type, 1)]):
@@ -181,7 +181,7 @@ class Walk:
         state, inputs = arrays[: len(arrays) - scanned], arrays[len(arrays) - scanned :]
         axes = [ar.along(x, axis) for x, axis in zip(inputs, call.get("scan_input_axes") or [0] * scanned)]
         backwards = call.get("scan_input_directions") or [0] * scanned
-        inputs = [shaping.flip(x, [axis] * flips) for x, axis, flips in zip(inputs, axes, backwards)]
+        inputs = [shaping.flip(x, [axis] * bool(flips)) for x, axis, flips in zip(inputs, axes, backwards)]
 
         def step(index: Sym, now: Sequence[Var]) -> control.Step:
             parts = [shaping.select(x, axis, index) for x, axis in zip(inputs, axes)]
@@ -195,7 +195,7 @@ class Walk:
         results = zip(collected, places, reverses)
         return [
             *last,
-            *(shaping.move_axis(shaping.flip(x, [0] * flips), 0, axis) for x, axis, flips in results),
+            *(shaping.move_axis(shaping.flip(x, [0] * bool(flips)), 0, axis) for x, axis, flips in results),
         ]
 
 

@@ -16,7 +16,7 @@ _LONGEST, _COMFORTABLE = 32, 20
 _MOST_COMPARED = 8
 # Exporters' own names for constants say nothing.
 _MADE_UP = re.compile(
-    r"(?i)(onnx::|_?v(al)?_\d|const|ortshared|parameter\d|initializer|[\d_]*$|\w*_output_\d)"
+    r"(?i)(onnx::|_?v(al)?_\d|const|ortshared|parameter\d|initializer|stateful_?partitioned|identity|[\d_]*$|\w*_output_\d)"
 )
 _SHORT = {
     "conv_transpose": "deconv",
@@ -124,7 +124,8 @@ def attributes(routines: Sequence[Routine], names: Namespace, classes: dict[Bloc
             if not word.isdigit() and (not at or endings[tuple(rest[at:])] == 1)
         ]
         texts = ["_".join(rest[at:]) for at in starts] or ["_".join(rest) * (len(routines) == 1)]
-        wanted[member] = identifier(next((text for text in texts if len(text) <= _COMFORTABLE), texts[-1]))
+        name = next((text for text in texts if len(text) <= _COMFORTABLE), texts[-1])
+        wanted[member] = name if len(name) <= _LONGEST else ""
     kinds = {member: _kind(member, classes) for member in members}
     totals, seen = Counter(kinds[member] for member in members if not wanted[member]), Counter[str]()
     result = {}

@@ -11,7 +11,7 @@ from converter.generation.building import emit
 from converter.generation.primitives import arithmetic as ar
 from converter.generation.primitives import lookups, shaping
 from converter.generation.program import Var
-from converter.generation.sizes import product
+from converter.generation.sizes import larger, product
 
 
 def _gelu_tanh(x: Var) -> Var:
@@ -80,7 +80,7 @@ def _pad(x: Var, pads: Sequence[tuple[Any, Any]], mode: str, value: Any) -> Var:
             places = ar.mod(places, size)
         else:
             places = ar.sub(
-                size - 1, ar.absolute(ar.sub(ar.mod(ar.absolute(places), 2 * size - 2), size - 1))
+                size - 1, ar.absolute(ar.sub(ar.mod(ar.absolute(places), larger(2 * size - 2, 1)), size - 1))
             )
         x = lookups.take(x, places, axis)
     return x
