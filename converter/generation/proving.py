@@ -165,7 +165,7 @@ class Proof:
         ]
 
     def _compare(self, feed: Feed, outputs: Sequence[Array] | None = None) -> Verification:
-        """Measuring what rounding can do takes many runs, so it is done only for a larger error than before."""
+        """Measuring what rounding can do takes many runs, so it is done only for a new largest error."""
         given = self._outputs(feed) if outputs is None else outputs
         result = Verification(self._plain_checks(feed, given), feed.shapes, 0, self._rounding)
         if not result:

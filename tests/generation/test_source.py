@@ -130,6 +130,15 @@ def test_a_norm_without_weights_keeps_its_epsilon(layout, centres, epsilon, rng,
     assert_close(outputs(layout, loaded, quiet), truth(model, quiet))
 
 
+def test_a_layer_gets_the_bias_that_is_added_behind_its_reshapes(rng, tmp_path):
+    g = Graph()
+    x = g.Conv(g.Unsqueeze(g.input("x", [1, 3, 8]), [2]), rng.normal(size=(6, 3, 1, 3)))
+    x = g.Add(g.Squeeze(g.Transpose(x, perm=[0, 2, 3, 1]), [1]), rng.normal(size=6))
+    x = g.Reshape(g.MatMul(g.Reshape(x, [-1, 6]), rng.normal(size=(6, 2))), [1, 6, 2])
+    result, _ = generated(g.model(g.Add(x, rng.normal(size=2))), tmp_path, "pytorch")
+    assert set(result.plan.entries) == {"conv.weight", "conv.bias", "linear.weight", "linear.bias"}
+
+
 def test_shape_arithmetic_is_python(tmp_path):
     g = Graph()
     x = g.input("x", ["batch", "length", 6])

@@ -160,6 +160,8 @@ class KerasSpelling(Spelling):
     type_template = '"{}"'
     held: ClassVar = {"int64": "int32", "uint64": "uint32", "float64": "float32"}
     casts_inputs = True
+    # On its PyTorch backend.
+    storage_types = PyTorchSpelling.storage_types
     reserved = (
         """
         activity_regularizer add_loss add_metric add_variable add_weight autocast build build_from_config

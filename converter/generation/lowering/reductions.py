@@ -31,7 +31,7 @@ def _reduction(op: str, before: Callable[[Var], Var] = _same, after: Callable[[V
         x, keeps = call.array(), bool(call.get("keepdims", 1))
         usual = range(0 if call.get("noop_with_empty_axes") else x.rank)
         axes = ar.axes_of(x, call.fixed(1, "axes") or usual)
-        if op in _EMPTY and any(x.shape[axis] == 0 for axis in axes):
+        if op in _EMPTY and 0 in x.shape:
             if not x.is_float:
                 raise UnsupportedError("it reduces no elements")
             return shaping.full(ar.reduce(op, x, axes, keeps).shape, _EMPTY[op], x.dtype)

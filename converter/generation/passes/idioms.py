@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from converter.generation.building import current, rewritten
+from converter.generation.building import rewritten
 from converter.generation.passes.attention import as_attention, as_merged_attention, as_swap
+from converter.generation.passes.biases import as_batched_product, as_biased_conv
 from converter.generation.primitives import arithmetic as ar
-from converter.generation.primitives import shaping
 from converter.generation.program import Body, Node, Var, syms
 from converter.tensor import Array
 
@@ -78,30 +78,14 @@ def with_idioms(program: Body) -> Body:
         if not var.is_float:
             return None
         if var.op in ("mul", "div", "clip", "add"):
-            return _as_activation(var, expected) or _as_norm(var)
+            return _as_activation(var, expected) or _as_norm(var) or as_biased_conv(var)
         return (
             as_attention(var)
             if var.op == "matmul"
-            else as_swap(var) or as_merged_attention(var) or _as_batched_product(var)
+            else as_swap(var) or as_merged_attention(var) or as_batched_product(var)
         )
 
     return rewritten(program, rule)
-
-
-def _as_batched_product(var: Var) -> Var | None:
-    """Some exporters make a matrix of a linear layer's input, and give the result its axes back."""
-    if var.op != "reshape":
-        return None
-    product, bias = var["x"], None
-    if product.op == "add" and isinstance(product["y"], Var) and product["y"].rank == 1:
-        product, bias = product["x"], product["y"]
-    if product.op != "matmul" or product["x"].op != "reshape" or product["y"].rank != 2:
-        return None
-    matrix = product["y"]
-    if var.shape[-1:] != matrix.shape[1:] or var.rank <= product.rank or not product.node:
-        return None
-    x, current().name = shaping.reshape(product["x"], [*var.shape[:-1], matrix.shape[0]]), product.node.name
-    return ar.add(ar.matmul(x, matrix), bias or 0)
 
 
 def _sampled(compute: Callable[[], Any]) -> Array:
