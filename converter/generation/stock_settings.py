@@ -10,8 +10,6 @@ from converter.generation.tables import compact
 from converter.layers import Layer
 from converter.layers.layer import RECURRENT
 
-CONV_SIZES = "in_channels, out_channels, kernel_size"
-
 
 def conv_settings(layer: Layer) -> dict[str, Any]:
     window, groups = layer.attributes["window"], layer.attributes["group"]

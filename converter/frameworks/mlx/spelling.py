@@ -5,15 +5,13 @@ from __future__ import annotations
 from typing import ClassVar
 
 from converter.frameworks.mlx.layout import Mlx
+from converter.frameworks.nn_layers import CONV_SETTINGS, NnSpelling
 from converter.generation.primitives.maps import window_of
 from converter.generation.program import Node, Var
-from converter.generation.spelling import Code, Spell, Spelling, Stock, code
+from converter.generation.spelling import Code, Spell, Stock, code
 from converter.generation.stock_settings import (
-    CONV_SIZES,
-    conv_settings,
     even_padding,
     features,
-    transposed_padding,
 )
 from converter.generation.tables import (
     COMMON,
@@ -30,7 +28,6 @@ from converter.layers import Layer
 from converter.layers.kinds.recurrent import has_default_activations
 
 _STARTS = {"zeros": "mx.zeros(shape)", "ones": "mx.ones(shape)", "normal": "0.02 * mx.random.normal(shape)"}
-_CONV_SETTINGS = "stride=stride, padding=padding, dilation=dilation"
 _SWEEP = '''
 def sweep(layer, x, *state):
     """A recurrent layer's outputs, and then its last state."""
@@ -51,7 +48,7 @@ def _conv(node: Node) -> Code | None:
     window = window_of(node)
     if node["bias"] or not window.is_even or len(window.kernel) > (3 if node["groups"] == 1 else 2):
         return None
-    template = f"mx.conv{len(window.kernel)}d(x, weight, {_CONV_SETTINGS}, groups=groups)"
+    template = f"mx.conv{len(window.kernel)}d(x, weight, {CONV_SETTINGS})"
     return code(
         template,
         stride=compact(window.strides),
@@ -144,7 +141,7 @@ _TABLE: dict[str, Spell] = {
 }
 
 
-class MlxSpelling(Spelling):
+class MlxSpelling(NnSpelling):
     layout = Mlx()
     package, requirement = "mlx.nn", "mlx (on Linux, 'mlx[cpu]')"
     imports: ClassVar = {
@@ -194,29 +191,6 @@ def load():
     return model.eval()
 '''
 
-    def _conv(self, layer: Layer) -> Stock | None:
-        window = layer.attributes["window"]
-        if not window.is_even or len(window.kernel) > 3:
-            return None
-        template = f"nn.Conv{len(window.kernel)}d({CONV_SIZES}, {_CONV_SETTINGS}, groups=groups, bias=bias)"
-        return self.layer(layer, template, **conv_settings(layer), padding=even_padding(window))
-
-    def _conv_transpose(self, layer: Layer) -> Stock | None:
-        window = layer.attributes["window"]
-        if not (padding := transposed_padding(window)) or len(window.kernel) > 3:
-            return None
-        template = (
-            f"nn.ConvTranspose{len(window.kernel)}d({CONV_SIZES}, {_CONV_SETTINGS}, "
-            "output_padding=output_padding, bias=bias)"
-        )
-        return self.layer(layer, template, **conv_settings(layer), **padding)
-
-    def _linear(self, layer: Layer) -> Stock:
-        return self.layer(layer, "nn.Linear(in_features, out_features, bias=bias)", **features(layer))
-
-    def _embedding(self, layer: Layer) -> Stock:
-        return self.layer(layer, "nn.Embedding(count, features)", **features(layer))
-
     def _batch_norm(self, layer: Layer) -> Stock | None:
         if layer.attributes["rank"] > 4:
             return None
@@ -227,9 +201,6 @@ def load():
             **features(layer),
             momentum=momentum,
         )
-
-    def _layer_norm(self, layer: Layer) -> Stock:
-        return self.layer(layer, "nn.LayerNorm(features, eps=epsilon, bias=bias)", **features(layer))
 
     def _rms_norm(self, layer: Layer) -> Stock:
         return self.layer(layer, "nn.RMSNorm(features, eps=epsilon)", **features(layer))
@@ -243,9 +214,6 @@ def load():
         return self.layer(
             layer, "nn.GroupNorm(groups, channels, eps=epsilon, pytorch_compatible=True)", **stated
         )
-
-    def _prelu(self, layer: Layer) -> Stock:
-        return self.layer(layer, "nn.PReLU(channels)", **features(layer))
 
     def _lstm(self, layer: Layer) -> Stock | None:
         if layer.attributes["is_whole"] or not has_default_activations(layer):

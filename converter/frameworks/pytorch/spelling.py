@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from converter.frameworks.nn_layers import CONV_SETTINGS, NnSpelling
 from converter.frameworks.pytorch.layout import PyTorch
 from converter.generation.primitives.maps import Sampling, window_of
 from converter.generation.program import Node, Var
-from converter.generation.spelling import Code, Spell, Spelling, Stock, code
+from converter.generation.spelling import Code, Spell, Stock, code
 from converter.generation.stock_settings import (
-    CONV_SIZES,
-    conv_settings,
     even_padding,
     features,
-    transposed_padding,
 )
 from converter.generation.tables import (
     COMMON,
@@ -28,7 +26,6 @@ from converter.generation.tables import (
 from converter.layers import Layer
 
 _ON_DEVICE = ", device=device"
-_CONV_SETTINGS = "stride=stride, padding=padding, dilation=dilation, groups=groups"
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 _LINEAR_MODES = {3: "linear", 4: "bilinear", 5: "trilinear"}
 _STARTS = {
@@ -42,7 +39,7 @@ def _conv(node: Node) -> Code | None:
     window = window_of(node)
     if not window.is_even or len(window.kernel) > 3:
         return None
-    template = f"F.conv{len(window.kernel)}d(x, weight, {'bias, ' * bool(node['bias'])}{_CONV_SETTINGS})"
+    template = f"F.conv{len(window.kernel)}d(x, weight, {'bias, ' * bool(node['bias'])}{CONV_SETTINGS})"
     return code(
         template,
         stride=compact(window.strides),
@@ -197,7 +194,7 @@ _TABLE: dict[str, Spell] = {
 }
 
 
-class PyTorchSpelling(Spelling):
+class PyTorchSpelling(NnSpelling):
     layout = PyTorch()
     package = requirement = "torch"
     imports: ClassVar = {
@@ -256,29 +253,6 @@ def load():
     return model.eval()
 '''
 
-    def _conv(self, layer: Layer) -> Stock | None:
-        window = layer.attributes["window"]
-        if not window.is_even or len(window.kernel) > 3:
-            return None
-        template = f"nn.Conv{len(window.kernel)}d({CONV_SIZES}, {_CONV_SETTINGS}, bias=bias)"
-        return self.layer(layer, template, **conv_settings(layer), padding=even_padding(window))
-
-    def _conv_transpose(self, layer: Layer) -> Stock | None:
-        window = layer.attributes["window"]
-        if not (padding := transposed_padding(window)) or len(window.kernel) > 3:
-            return None
-        template = (
-            f"nn.ConvTranspose{len(window.kernel)}d({CONV_SIZES}, {_CONV_SETTINGS}, "
-            "output_padding=output_padding, bias=bias)"
-        )
-        return self.layer(layer, template, **conv_settings(layer), **padding)
-
-    def _linear(self, layer: Layer) -> Stock:
-        return self.layer(layer, "nn.Linear(in_features, out_features, bias=bias)", **features(layer))
-
-    def _embedding(self, layer: Layer) -> Stock:
-        return self.layer(layer, "nn.Embedding(count, features)", **features(layer))
-
     def _batch_norm(self, layer: Layer) -> Stock | None:
         if (rank := layer.attributes["rank"]) > 5:
             return None
@@ -286,9 +260,6 @@ def load():
         return self.layer(
             layer, template, **features(layer), momentum=round(1 - layer.attributes["momentum"], 7)
         )
-
-    def _layer_norm(self, layer: Layer) -> Stock:
-        return self.layer(layer, "nn.LayerNorm(features, eps=epsilon, bias=bias)", **features(layer))
 
     def _rms_norm(self, layer: Layer) -> Stock:
         return self.layer(layer, "nn.RMSNorm(features, epsilon)", **features(layer))
@@ -302,9 +273,6 @@ def load():
                 layer, f"nn.InstanceNorm{rank - 2}d(channels, eps=epsilon, affine=True)", **stated
             )
         return self.layer(layer, "nn.GroupNorm(groups, channels, eps=epsilon)", **stated)
-
-    def _prelu(self, layer: Layer) -> Stock:
-        return self.layer(layer, "nn.PReLU(channels)", **features(layer))
 
     def _lstm(self, layer: Layer) -> Stock | None:
         stated, is_lstm = layer.attributes, layer.kind == "lstm"

@@ -129,8 +129,13 @@ def _mod(x: Any, y: Any) -> Any:
     )
 
 
-def _test(formula: str, holds: Callable[[Any, Any], bool], fails: Callable[[Any, Any], bool]) -> Any:
-    return lambda x, y: True if holds(x, y) else False if fails(x, y) else opaque(formula, x, y, least=0)
+def _test(sign: str, holds: Callable[[Any, Any], bool], fails: Callable[[Any, Any], bool]) -> Any:
+    def test(x: Any, y: Any) -> Any:
+        if holds(x, y) or fails(x, y):
+            return holds(x, y)
+        return opaque(f"x {sign} y" if isinstance(x, Sym) else f"y {sign.replace('<', '>')} x", x, y, least=0)
+
+    return test
 
 
 def _is_less(x: Any, y: Any) -> bool:
@@ -145,8 +150,8 @@ def _never_at_most(x: Any, y: Any) -> bool:
     return _is_less(y, x) or not syms([x, y])
 
 
-_less = _test("x < y", _is_less, lambda x, y: not syms([x, y]) or is_at_most(y, x))
-_at_most = _test("x <= y", lambda x, y: is_at_most(x, y) if syms([x, y]) else x <= y, _never_at_most)
+_less = _test("<", _is_less, lambda x, y: not syms([x, y]) or is_at_most(y, x))
+_at_most = _test("<=", lambda x, y: is_at_most(x, y) if syms([x, y]) else x <= y, _never_at_most)
 
 
 def _choose(condition: Any, x: Any, y: Any) -> Any:
@@ -169,7 +174,7 @@ def _logical(formula: str, settled: Callable[[Any, Any], Any]) -> Callable[[Any,
 
 
 _TESTS: dict[str, Callable[..., Any]] = {
-    "Equal": _test("x == y", _is_equal, lambda x, y: _is_less(x, y) or _never_at_most(x, y)),
+    "Equal": _test("==", _is_equal, lambda x, y: _is_less(x, y) or _never_at_most(x, y)),
     "Less": _less,
     "Greater": lambda x, y: _less(y, x),
     "LessOrEqual": _at_most,

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import partial, reduce
 from typing import Any
 
 from converter.generation.building import emit
 from converter.generation.primitives import arithmetic as ar
 from converter.generation.primitives import shaping
-from converter.generation.program import Shape, Var
+from converter.generation.program import Shape, UnsupportedError, Var
+from converter.generation.sizes import Size
 
 # Added to a score, this leaves nothing of it.
 _HIDING = -1e30
@@ -44,37 +45,39 @@ def as_merged_attention(result: Var) -> Var | None:
         return None
     if product.rank != 3 or product.shape[1:] != result.shape[2:]:
         return None
+    try:
+        parted = partial(_parted, merged=product.shape[0], heads=result.shape[:2])
+        return _attention(result.shape, parted(product["x"], _DEEPEST), parted(product["y"], 0))
+    except UnsupportedError:
+        return None
 
-    def parted(x: Any, depth: int = 0) -> Any:
-        """Rebuilds the steps back to the first product, each with four axes."""
-        if not isinstance(x, Var) or x.rank != 3 or x.shape[0] not in (1, product.shape[0]):
-            return x
-        shape = (*(result.shape[:2] if x.shape[0] != 1 else (1, 1)), *x.shape[1:])
-        if x.op == "transpose" and x["order"] == (0, 2, 1):
-            return shaping.swap_last(parted(x["x"], _DEEPEST))
-        if x.op == "reshape" and x["x"].op == "add" and x["x"].shape == shape and depth < _DEEPEST:
-            inner = x["x"]
-            return ar.add(
-                *(parted(y["x"], depth + 1) if _is_parted(y) else y for y in (inner["x"], inner["y"]))
-            )
-        if x.op not in ("softmax", "add", "mul", "div", "matmul") or depth >= _DEEPEST or not x.node:
-            return shaping.reshape(x, shape)
-        later = _DEEPEST if x.op == "matmul" else depth + 1
-        args = {
-            name: 3 if name == "axis" and arg == 2 else parted(arg, later)
-            for name, arg in x.node.args.items()
-        }
-        return emit(x.op, x.type._replace(shape=shape), **args)
 
-    def _is_parted(x: Any) -> bool:
-        return (
-            isinstance(x, Var)
-            and x.op == "reshape"
-            and x["x"].op == "matmul"
-            and x["x"].shape[1:] == x.shape[2:]
-        )
+def _parted(x: Any, depth: int, merged: Size, heads: Shape) -> Any:
+    """With four axes. Up to `depth` steps are made anew, back to the first product."""
+    if not isinstance(x, Var) or x.rank < 3:
+        return x
+    if x.rank > 3 or x.shape[0] not in (1, merged):
+        raise UnsupportedError("its first axis is another")
+    shape = (*(heads if x.shape[0] != 1 else (1, 1)), *x.shape[1:])
+    again = partial(_parted, merged=merged, heads=heads)
+    if x.op == "transpose" and x["order"] == (0, 2, 1):
+        return shaping.swap_last(again(x["x"], 0))
+    if depth and x.op == "reshape" and x["x"].op == "add" and x["x"].shape == shape:
+        # The exporter parted the scores itself, to add a mask.
+        summands = x["x"]["x"], x["x"]["y"]
+        return ar.add(*(again(y["x"], depth - 1) if _is_parted_product(y) else y for y in summands))
+    if not (depth and x.node and x.op in ("softmax", "add", "mul", "div", "matmul")):
+        return shaping.reshape(x, shape)
+    args = {name: again(arg, 0 if x.op == "matmul" else depth - 1) for name, arg in x.node.args.items()}
+    if x.op == "softmax" and args["axis"] != 2:
+        raise UnsupportedError("it is no softmax over the keys")
+    return emit(x.op, x.type._replace(shape=shape), **args | ({"axis": 3} if x.op == "softmax" else {}))
 
-    return _attention(result.shape, parted(product["x"]), parted(product["y"], _DEEPEST))
+
+def _is_parted_product(x: Any) -> bool:
+    return (
+        isinstance(x, Var) and x.op == "reshape" and x["x"].op == "matmul" and x["x"].shape[1:] == x.shape[2:]
+    )
 
 
 def _attention(shape: Shape, weights: Var, value: Var) -> Var | None:

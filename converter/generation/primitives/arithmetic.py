@@ -38,6 +38,7 @@ ELEMENTWISE = frozenset(
         *("prelu", "gelu", "gelu_tanh", "silu", "hard_swish", "mish"),
     }
 )
+_MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "gt": "lt", "le": "ge", "ge": "le"}
 REDUCTIONS = ("sum", "mean", "max", "min", "prod", "logsumexp")
 
 
@@ -87,6 +88,8 @@ def along(x: Var, axis: int) -> int:
 
 
 def elementwise(op: str, dtype: str | None = None, /, **args: Any) -> Var:
+    if op in _MIRRORED and not isinstance(args["x"], Var):
+        op, args = _MIRRORED[op], {"x": args["y"], "y": args["x"]}
     arrays = variables(list(args.values()))
     shape = broadcast_shape(*(var.shape for var in arrays))
     return emit(op, Type("bool" if op in TESTS else dtype or arrays[0].dtype, shape), **args)
