@@ -35,7 +35,7 @@ class Proof:
     ) -> None:
         self._reference, self._live, self._trial, self._program = reference, live, trial, program
         self._stored, self._rounding = [dtype], _ROUNDING
-        self._last: tuple[Feed, list[Array]] | None = None
+        self._last: tuple[Feed, dict[str, Array]] | None = None
         # The generated model keeps the file's axis order, so no other may pass.
         live.channels_last = False
         self.shapes: list[dict[str, Shape]] = []
@@ -139,16 +139,18 @@ class Proof:
         try:
             if self._last is None or self._last[0] is not feed:
                 self._live.build(feed)
-                self._last = feed, list(self._live.run(feed.ported).values())
-            return self._last[1]
+                self._last = feed, self._live.run(feed.ported)
+            return list(self._last[1].values())
         except RunError as error:
             raise ConversionError(*(f"the generated {problem}" for problem in error.problems)) from error
 
+    def _output_names(self, feed: Feed) -> list[str]:
+        """A file may list an output twice, and a sequence has a name for each of its parts."""
+        names, parts = [value.name for value in self._reference.model.outputs], self._reference.run(feed.onnx)
+        return names if set(names) == set(parts) else list(parts)
+
     def _named(self, feed: Feed, outputs: Sequence[Array]) -> dict[str, Array]:
-        expected = self._reference.run(feed.onnx)
-        # An output may be listed twice, and is then one name.
-        names = [value.name for value in self._reference.model.outputs]
-        actual = dict(zip(names if set(names) == set(expected) else expected, outputs))
+        expected, actual = self._reference.run(feed.onnx), dict(zip(self._output_names(feed), outputs))
         for name, array in actual.items():
             if array.shape != expected[name].shape:
                 shapes = f"{list(array.shape)}, where onnxruntime gives {list(expected[name].shape)}"
@@ -169,7 +171,8 @@ class Proof:
         given = self._outputs(feed) if outputs is None else outputs
         result = Verification(self._plain_checks(feed, given), feed.shapes, 0, self._rounding)
         if not result:
-            actual, pairing = self._named(feed, given), {check.name: check.name for check in result.outputs}
+            places = list(self._last[1]) if self._last else []
+            actual, pairing = dict(zip(places, given)), dict(zip(self._output_names(feed), places))
             if result := compare(
                 self._reference, self._live, feed, actual, pairing, Tolerance(), self._stored
             ):
