@@ -55,6 +55,20 @@ def test_a_loop_that_stops_on_its_data_and_grows(layout, rng, tmp_path):
     assert "break" in check(model, layout, tmp_path, *feeds).source
 
 
+def test_branches_that_end_in_a_loop_and_in_a_list_of_blocks(layout, rng, tmp_path):
+    g, yes, no, body = Graph(), Graph("yes"), Graph("no"), Graph("body")
+    x, flag = g.input("x", [2, 3]), g.input("flag", [], "bool")
+    _, go, state = (body.input(*each) for each in [("i", [], "int64"), ("go", [], "bool"), ("s", [2, 3])])
+    looped = yes.Loop(3, True, x, body=body.proto(body.Identity(go), body.Add(body.Sin(state), x)))
+    y = x
+    for _ in range(6):
+        y = no.Add(y, no.MatMul(no.Tanh(no.MatMul(y, rng.normal(size=(3, 4)))), rng.normal(size=(4, 3)) / 4))
+    model = g.model(g.Mul(g.If(flag, then_branch=yes.proto(looped), else_branch=no.proto(y)), x))
+    sample = rng.normal(size=(2, 3)).astype("f4")
+    result = check(model, layout, tmp_path, [sample, np.array(True)], [sample, np.array(False)])
+    assert "in range(3):" in result.source and "in self.blocks:" in result.source
+
+
 def test_a_loop_that_appends_to_a_sequence(layout, rng, tmp_path):
     from onnx import helper
 

@@ -38,7 +38,7 @@ class Method(Lines):
             else:
                 value = text(self._value(start))
                 self.line(f"{self.take(var)} = {value}", depth)
-            names.append(self._named[var])
+            names.append(text(self._values[var]))
         return names
 
     def _chain(self, statement: Chain, depth: int, dying: Sequence[Var]) -> None:
