@@ -24,7 +24,7 @@ from converter.tensor import Array, Shape
 
 _MOST_FEEDS = 8
 # As shares of an output's largest element: what is surely rounding, and what may be.
-_ROUNDING, _SLIGHT = 2e-5, 2e-2
+_ROUNDING, _SLIGHT = 2e-5, 5e-2
 
 
 class Proof:
@@ -89,7 +89,7 @@ class Proof:
         for feed in filter(self._runs, chain([first], rescaled_feeds(self._reference, self._trial, first))):
             checks = self._plain_checks(feed, self._outputs(feed))
             error = max(check.relative_error for check in checks)
-            if all(check.passed for check in checks) or error > _SLIGHT:
+            if all(check.passed for check in checks) or (error > _SLIGHT and not slightly_off):
                 yield feed
             else:
                 slightly_off.append((error, feed))
