@@ -85,7 +85,7 @@ class Proof:
 
     def _ranges(self, first: Feed) -> Iterator[Feed]:
         """Where the first is only slightly off, those in which the two agree better go before it."""
-        slightly_off = []
+        slightly_off: list[tuple[float, Feed]] = []
         for feed in filter(self._runs, chain([first], rescaled_feeds(self._reference, self._trial, first))):
             checks = self._plain_checks(feed, self._outputs(feed))
             error = max(check.relative_error for check in checks)
