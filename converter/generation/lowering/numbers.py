@@ -36,7 +36,11 @@ def worked_out(call: Call) -> Numbers | None:
         result = _each(lambda x: _cast(x, given[0].dtype, dtype), arrays[:1])
     elif call.type in _ELEMENTWISE:
         function = _divide if call.type == "Div" and "float" in dtype else _ELEMENTWISE[call.type]
-        if call.get("fmod") or np.broadcast(*arrays).size > MOST_NUMBERS:
+        if (
+            len(given) != _OPERANDS.get(call.type, 2)
+            or call.get("fmod")
+            or np.broadcast(*arrays).size > MOST_NUMBERS
+        ):
             return None
         try:
             result = _each(function, arrays)
@@ -180,6 +184,7 @@ _TESTS: dict[str, Callable[..., Any]] = {
     "LessOrEqual": _at_most,
     "GreaterOrEqual": lambda x, y: _at_most(y, x),
 }
+_OPERANDS = {**dict.fromkeys(["Sqrt", "Reciprocal", "Neg", "Abs", "Floor", "Ceil", "Not"], 1), "Where": 3}
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **_TESTS,
     "Add": operator.add,
@@ -194,8 +199,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Abs": lambda x: x if least(x) >= 0 else opaque("abs(x)", x, least=0) if syms(x) else abs(x),
     "Floor": floor,
     "Ceil": _ceil,
-    "Min": lambda *xs: reduce(sizes.smaller, xs),
-    "Max": lambda *xs: reduce(sizes.larger, xs),
+    "Min": sizes.smaller,
+    "Max": sizes.larger,
     "Not": lambda x: opaque("not x", x, least=0) if isinstance(x, Sym) else not x,
     "And": _logical("x and y", lambda known, other: known and other),
     "Or": _logical("x or y", lambda known, other: known or other),
@@ -248,6 +253,11 @@ def _reduction(function: Callable[[Any, Any], Any]) -> Callable[[Call, Any], Any
     return apply
 
 
+def _filled(call: Call, _data: Any) -> Any:
+    shape = call.numbers(0) or []
+    return _if_few(shape, lambda: np.full(shape, filling(call)[0], object))
+
+
 def _expand(call: Call, data: Any) -> Any:
     shape = np.broadcast_shapes(data.shape, call.numbers(1) or ())
     return _if_few(shape, lambda: np.broadcast_to(data, shape))
@@ -264,9 +274,7 @@ _MOVING: dict[str, Callable[[Call, Any], Any]] = {
     "Reshape": _reshape,
     "Transpose": lambda call, data: np.transpose(data, call.get("perm")),
     "Expand": _expand,
-    "ConstantOfShape": lambda call, data: _if_few(
-        data, lambda: np.full(data.tolist(), filling(call)[0], object)
-    ),
+    "ConstantOfShape": _filled,
     "Range": _range,
     "ReduceProd": _reduction(operator.mul),
     "ReduceSum": _reduction(operator.add),
