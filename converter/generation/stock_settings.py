@@ -11,15 +11,21 @@ from converter.layers import Layer
 from converter.layers.layer import RECURRENT
 
 
+def window_settings(window: Window) -> dict[str, Any]:
+    return {
+        "kernel_size": compact(window.kernel),
+        "stride": compact(window.strides),
+        "dilation": compact(window.dilations),
+    }
+
+
 def conv_settings(layer: Layer) -> dict[str, Any]:
     window, groups = layer.attributes["window"], layer.attributes["group"]
     first, second = layer.tensors["weight"].tensor.shape[:2]
     return {
         "in_channels": second * groups if layer.kind == "conv" else first,
         "out_channels": layer.output_channels,
-        "kernel_size": compact(window.kernel),
-        "stride": compact(window.strides),
-        "dilation": compact(window.dilations),
+        **window_settings(window),
         "groups": groups,
         "bias": "bias" in layer.tensors,
     }

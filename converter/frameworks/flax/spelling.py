@@ -191,11 +191,8 @@ def load():
 
     def _conv(self, layer: Layer) -> Stock:
         window, stated = layer.attributes["window"], conv_settings(layer)
-        is_same = set(window.strides) == {1} and window.pads == tuple(
-            ((n - 1) // 2, n // 2) for n in window.reaches
-        )
         pads = {pair[0] for pair in window.pads} if window.is_even else set()
-        padding = "" if is_same else ", padding=padding"
+        padding = "" if window.keeps_size else ", padding=padding"
         template = (
             f"Conv(in_channels, out_channels, kernel, strides=stride{padding}, kernel_dilation=dilation, "
             "feature_group_count=groups, use_bias=bias"

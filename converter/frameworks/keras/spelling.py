@@ -11,7 +11,7 @@ from converter.frameworks.pytorch.spelling import PyTorchSpelling
 from converter.generation.primitives.maps import Window, window_of
 from converter.generation.program import Node, Var
 from converter.generation.spelling import Code, Owned, Spell, Spelling, Stock, code
-from converter.generation.stock_settings import conv_settings, features, is_bilinear
+from converter.generation.stock_settings import conv_settings, features, is_bilinear, window_settings
 from converter.generation.tables import (
     COMMON,
     box_choice,
@@ -46,8 +46,7 @@ def _padding(window: Window) -> str | None:
     """Keras pads for "same" alone, and only without strides is that the same at every size."""
     if not window.is_padded:
         return "valid"
-    is_same = window.pads == tuple(((reach - 1) // 2, reach // 2) for reach in window.reaches)
-    return "same" if is_same and set(window.strides) == {1} else None
+    return "same" if window.keeps_size else None
 
 
 def _conv(node: Node) -> Code | None:
@@ -55,7 +54,7 @@ def _conv(node: Node) -> Code | None:
     if node["bias"] or not (padding := _padding(window)) or len(window.kernel) > 3:
         return None
     template = "ops.conv(x, weight, strides=stride, padding=padding, dilation_rate=dilation)"
-    return code(template, stride=compact(window.strides), padding=padding, dilation=compact(window.dilations))
+    return code(template, **window_settings(window), padding=padding)
 
 
 def _pool(node: Node) -> Code | None:

@@ -12,12 +12,12 @@ from converter.generation.spelling import Code, Spell, Stock, code
 from converter.generation.stock_settings import (
     even_padding,
     features,
+    window_settings,
 )
 from converter.generation.tables import (
     COMMON,
     box_choice,
     clip_or_bound,
-    compact,
     counting,
     filling,
     fourier,
@@ -49,12 +49,7 @@ def _conv(node: Node) -> Code | None:
     if node["bias"] or not window.is_even or len(window.kernel) > (3 if node["groups"] == 1 else 2):
         return None
     template = f"mx.conv{len(window.kernel)}d(x, weight, {CONV_SETTINGS})"
-    return code(
-        template,
-        stride=compact(window.strides),
-        padding=even_padding(window),
-        dilation=compact(window.dilations),
-    )
+    return code(template, **window_settings(window), padding=even_padding(window))
 
 
 def _pool(node: Node) -> Code | None:
@@ -67,12 +62,7 @@ def _pool(node: Node) -> Code | None:
     ):
         return None
     template = f"nn.{node.op[:3].title()}Pool{len(window.kernel)}d(kernel_size, stride, padding=padding)(x)"
-    return code(
-        template,
-        kernel_size=compact(window.kernel),
-        stride=compact(window.strides),
-        padding=even_padding(window),
-    )
+    return code(template, **window_settings(window), padding=even_padding(window))
 
 
 def _log_softmax(node: Node) -> Code | None:

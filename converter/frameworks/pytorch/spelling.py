@@ -12,6 +12,7 @@ from converter.generation.spelling import Code, Spell, Stock, code
 from converter.generation.stock_settings import (
     even_padding,
     features,
+    window_settings,
 )
 from converter.generation.tables import (
     COMMON,
@@ -40,12 +41,7 @@ def _conv(node: Node) -> Code | None:
     if not window.is_even or len(window.kernel) > 3:
         return None
     template = f"F.conv{len(window.kernel)}d(x, weight, {'bias, ' * bool(node['bias'])}{CONV_SETTINGS})"
-    return code(
-        template,
-        stride=compact(window.strides),
-        padding=even_padding(window),
-        dilation=compact(window.dilations),
-    )
+    return code(template, **window_settings(window), padding=even_padding(window))
 
 
 def _pool(node: Node) -> Code | None:
@@ -57,10 +53,8 @@ def _pool(node: Node) -> Code | None:
     settings = f"kernel_size, stride, padding=padding, ceil_mode=rounds_up, {more}"
     return code(
         f"F.{node.op}{len(window.kernel)}d(x, {settings})",
-        kernel_size=compact(window.kernel),
-        stride=compact(window.strides),
+        **window_settings(window),
         padding=even_padding(window),
-        dilation=compact(window.dilations),
         rounds_up=bool(node["extra"]),
     )
 

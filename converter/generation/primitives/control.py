@@ -70,9 +70,9 @@ def loop(
     inside = {size for var in body.inputs for size in var.shape} - {
         size for var in state for size in var.shape
     }
+    known = {size for var in (*state, *body.captured()) for size in var.shape} - inside
 
     def outside(type: Type) -> Type:
-        known = {size for var in (*state, *body.captured()) for size in var.shape} - inside
         sizes = (n if isinstance(n, int) or n in known or batch_in(n) else unknown() for n in type.shape)
         return type._replace(shape=tuple(sizes))
 

@@ -32,6 +32,12 @@ class Window(NamedTuple):
         """Whether each axis has the same fixed pad on both sides."""
         return all(isinstance(before, int) and before == after >= 0 for before, after in self.pads)
 
+    @property
+    def keeps_size(self) -> bool:
+        """Whether it is padded as "same" pads, with no stride."""
+        halves = tuple(((reach - 1) // 2, reach // 2) for reach in self.reaches)
+        return set(self.strides) == {1} and self.pads == halves
+
     def unpadded(self) -> Window:
         return self._replace(pads=((0, 0),) * len(self.kernel))
 
