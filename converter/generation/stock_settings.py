@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from converter.generation.primitives.maps import Window
+from converter.generation.primitives.maps import Window, are_whole
 from converter.generation.program import Node
 from converter.generation.tables import compact
 from converter.layers import Layer
@@ -65,7 +65,6 @@ def features(layer: Layer) -> dict[str, Any]:
 
 def is_bilinear(resize: Node) -> bool:
     """Whether it interpolates linearly between the centres of pixels, as image libraries do."""
-    is_exact = all(isinstance(scale, int | float) and scale % 1 == 0 for scale in resize["scales"] or ())
     is_centred = resize["coordinates"] == "half_pixel" or (
         resize["coordinates"] == "pytorch_half_pixel" and 1 not in resize["shape"][2:]
     )
@@ -73,6 +72,6 @@ def is_bilinear(resize: Node) -> bool:
         resize["is_spatial"]
         and resize["mode"] == "linear"
         and is_centred
-        and is_exact
+        and are_whole(resize["scales"] or ())
         and resize["x"].is_float
     )

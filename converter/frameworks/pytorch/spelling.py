@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from converter.frameworks.nn_layers import CONV_SETTINGS, NnSpelling
 from converter.frameworks.pytorch.layout import PyTorch
-from converter.generation.primitives.maps import Sampling, window_of
+from converter.generation.primitives.maps import Sampling, are_whole, window_of
 from converter.generation.program import Node, Var
 from converter.generation.spelling import Code, Spell, Stock, code
 from converter.generation.stock_settings import (
@@ -81,7 +81,7 @@ def _pad(node: Node) -> Code | None:
 def _resize(node: Node) -> Code | None:
     sampling, rank = Sampling(*(node[name] for name in Sampling._fields)), node["x"].rank
     scales = node["scales"] and node["scales"][2:]
-    is_whole = bool(scales) and all(isinstance(scale, int | float) and scale % 1 == 0 for scale in scales)
+    is_whole = bool(scales) and are_whole(scales)
     if not node["is_spatial"] or rank > 5 or not node["x"].is_float:
         return None
     holes: dict[str, Any] = {"size": node["shape"][2:], "scale": scales and compact(scales), "corners": None}

@@ -101,6 +101,11 @@ class Sampling(NamedTuple):
         return self.mode == "nearest" and "half_pixel" in self.coordinates and "round" in self.rounding
 
 
+def are_whole(scales: Sequence[Any]) -> bool:
+    """Whether each is a fixed whole number. Then it is also the ratio of the two sizes."""
+    return all(isinstance(scale, int | float) and scale % 1 == 0 for scale in scales)
+
+
 def resize(x: Var, shape: Shape, scales: Sequence[Any] | None, sampling: Sampling) -> Var:
     """Without `scales`, they are the ratios of the sizes."""
     is_scaled = scales is not None and any(scale != 1 for scale in scales)

@@ -8,7 +8,7 @@ from typing import Any
 
 from converter.generation.primitives import arithmetic as ar
 from converter.generation.primitives import lookups, shaping
-from converter.generation.primitives.maps import Sampling
+from converter.generation.primitives.maps import Sampling, are_whole
 from converter.generation.program import Shape, Var, syms
 from converter.generation.sizes import exact_quotient, larger, opaque
 
@@ -19,7 +19,7 @@ def _resize(x: Var, shape: Shape, scales: Sequence[Any] | None, is_spatial: bool
         scale = scales[axis] if scales else _ratio(after, before)
         if scale == 1:
             continue
-        if sampling.repeats and isinstance(scale, int | float) and scale % 1 == 0:
+        if sampling.repeats and are_whole([scale]):
             x = shaping.repeat(x, int(scale), axis)
         else:
             x = _sampled(x, axis, _places(before, after, scale, sampling.coordinates), sampling)
