@@ -103,6 +103,8 @@ def _emit(op: str, types: Sequence[Type], args: Mapping[str, Any], bodies: Seque
     node.outputs = tuple([builder.register(Var(each)) for each in types])
     for var in node.outputs:
         var.node = node
+    if op == "check" or any(body.checks for body in bodies):
+        builder.scope.checks += node.outputs[:1]
     return node.outputs
 
 

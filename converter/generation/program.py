@@ -1,7 +1,7 @@
 """The small program form that lies between the float graph and source text.
 
 A program is a graph of values, each of which knows the node that makes it. There is no list of nodes:
-what the results do not reach does not exist, and `in_order` finds an order for the rest.
+what the results and the checks do not reach does not exist, and `in_order` finds an order for the rest.
 """
 
 from __future__ import annotations
@@ -85,6 +85,8 @@ class Body:
         self.results: list[Any] = []
         # The values that settle the Syms among the results.
         self.sources: tuple[Var, ...] = ()
+        # The outputs of the nodes that may raise an error. These are run though nothing reads them.
+        self.checks: list[Var] = []
 
     def around(self) -> Iterator[Body]:
         body: Body | None = self
@@ -166,10 +168,11 @@ def mapped(nested: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def in_order(body: Body, reads: Callable[[Node], Sequence[Var]]) -> list[Node]:
-    """The body's nodes, depth first from its results, each after what it `reads`."""
+    """The body's nodes, depth first from its checks and results, each after what it `reads`."""
     order: list[Node] = []
     seen: set[Node] = set()
-    stack: list[tuple[Node | None, Iterator[Var]]] = [(None, iter([*variables(body.results), *body.sources]))]
+    roots = [*body.checks, *variables(body.results), *body.sources]
+    stack: list[tuple[Node | None, Iterator[Var]]] = [(None, iter(roots))]
     while stack:
         node, waiting = stack[-1]
         for var in waiting:

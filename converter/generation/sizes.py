@@ -114,6 +114,12 @@ def opaque(formula: str, *operands: Number, least: float | None = None, is_whole
     return Sym({(home.derived[key],): 1})
 
 
+def negated(condition: Sym) -> Sym:
+    if (atom := condition.atom) and atom.formula == "x == y":
+        return opaque("x != y", *atom.operands, least=0)
+    return opaque("not x", condition, least=0)
+
+
 def as_length(size: Size) -> Size:
     if isinstance(size, Sym):
         size = Sym(size.terms)

@@ -38,7 +38,33 @@ def test_a_branch_on_a_shape_that_decides_the_rank(layout, rng, tmp_path):
     is_one = g.Equal(g.Gather(g.Shape(x), 2), 1)
     flat = g.If(is_one, then_branch=yes.proto(yes.Squeeze(x, [2])), else_branch=no.proto(no.Identity(x)))
     model = g.model(g.Transpose(flat, perm=[1, 0]))
-    assert "if " not in check(model, layout, tmp_path, [rng.normal(size=(2, 3, 1)).astype("f4")]).source
+    assert "else:" not in check(model, layout, tmp_path, [rng.normal(size=(2, 3, 1)).astype("f4")]).source
+    with pytest.raises(ValueError, match="takes a branch whose shapes do not fit"):
+        outputs(
+            layout, generated(model, tmp_path, layout, proof=False)[1]["load"](), [np.ones((2, 3, 2), "f4")]
+        )
+
+
+@pytest.mark.parametrize("place", ["then", "else", "nested", "only its shape is read"])
+def test_an_arm_that_cannot_be_written_raises_an_error(layout, place, rng, tmp_path):
+    """onnxruntime accepts a pool window that is larger than its input."""
+    g, pools, plain, outer, other = map(Graph, ["v", "pools", "plain", "outer", "other"])
+    x, flag = g.input("x", [2, 3, 4]), g.input("flag", [], "bool")
+    arms = [pools.proto(pools.MaxPool(x, kernel_shape=[5], strides=[2])), plain.proto(plain.Tanh(x))]
+    arms = dict(zip(["then_branch", "else_branch"], arms[:: -1 if place == "else" else 1]))
+    if place in ("then", "else"):
+        y = g.If(flag, **arms)
+    else:
+        arms = {"then_branch": outer.proto(outer.If(flag, **arms)), "else_branch": other.proto(other.Neg(x))}
+        y = g.If(g.Greater(g.ReduceMax(x, keepdims=0), 0.0), **arms)
+    model = g.model(g.Mul(x, g.Cast(g.Size(y), to=1)) if "shape" in place else y)
+    sample = rng.uniform(1, 2, (2, 3, 4)).astype("f4")
+    good, bad = ([sample, np.array(each)] for each in (place == "else", place != "else"))
+    loaded = generated(model, tmp_path, layout, inputs=good)[1]["load"]()
+    assert_close(outputs(layout, loaded, good), truth(model, good))
+    assert not np.array_equal(truth(model, bad)[0], truth(model, good)[0])
+    with pytest.raises(ValueError, match="takes a branch whose shapes do not fit"):
+        outputs(layout, loaded, bad)
 
 
 def test_a_loop_that_stops_on_its_data_and_grows(layout, rng, tmp_path):

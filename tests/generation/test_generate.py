@@ -114,3 +114,17 @@ QUICK = ("aecmos", "dtln_2", "gtcrn_simple", "magika", "ort_nbits", "ppocr_cls",
 )
 def test_real_models_are_proved(file, layout, tmp_path):
     assert converter.generate(file, tmp_path, layout=layout).proved
+
+
+@pytest.mark.parametrize("on_numbers", [False, True])
+@pytest.mark.parametrize(
+    ("op", "count", "cause"),
+    [("Sub", 3, "3 inputs"), ("Neg", 2, "2 inputs"), ("Where", 2, "2 inputs"), ("Max", 0, "is missing")],
+)
+def test_a_wrong_number_of_operands_is_refused(op, count, cause, on_numbers, tmp_path):
+    g = Graph()
+    x = g.input("x", ["length", 3])
+    operand = g.Shape(x) if on_numbers else x
+    model = g.model(getattr(g, op)(*[operand] * count or [operand, "", operand]))
+    with pytest.raises(converter.ConversionError, match=f"'{op}'.*{cause}"):
+        generated(model, tmp_path, "pytorch", proof=False)

@@ -12,19 +12,17 @@ from converter.generation.batching import batch_in
 from converter.generation.lowering.call import Call, Numbers, Rule, as_array, type_named
 from converter.generation.primitives import arithmetic as ar
 from converter.generation.primitives import shaping
-from converter.generation.program import InvalidError, UnsupportedError, Var, variables
+from converter.generation.program import UnsupportedError, Var, variables
 
 _SELU = 1.6732632, 1.050701
 _UINT8 = 2
 
 
-def _on_operands(function: Callable[..., Var], count: int | None = 2) -> Rule:
+def _on_operands(function: Callable[..., Var]) -> Rule:
     """Single numbers stay numbers. Filled and broadcast arrays are made only if the result needs them."""
 
     def rule(call: Call) -> Var:
         arrays = call.arrays()
-        if count not in (None, len(arrays)):
-            raise InvalidError(f"it has {len(arrays)} inputs")
         shape = ar.broadcast_shape(*(x.shape for x in arrays))
         operands = list(map(_plain, arrays))
         if not variables(operands):
@@ -66,7 +64,7 @@ def _folding(function: Callable[[Any, Any], Var]) -> Rule:
         result: Var = reduce(function, sorted(xs, key=lambda x: not isinstance(x, Var)))
         return result
 
-    return _on_operands(apply, None)
+    return _on_operands(apply)
 
 
 def _div(call: Call, x: Any, y: Any) -> Var:
@@ -222,7 +220,7 @@ RULES: dict[str, Rule] = {
             f"shift_{call.choice('direction', 'LEFT', 'RIGHT').lower()}", x=x, y=y
         )
     ),
-    "Where": _on_operands(lambda call, *operands: ar.where(*operands, dtype=call.array(1).dtype), 3),  # type: ignore[misc]
+    "Where": _on_operands(lambda call, *operands: ar.where(*operands, dtype=call.array(1).dtype)),  # type: ignore[misc]
     "IsInf": _is_inf,
     "Cast": _cast,
     "CastLike": _cast,
@@ -247,5 +245,3 @@ RULES: dict[str, Rule] = {
         "gelu_tanh" if call.choice("approximate", "none", "tanh") == "tanh" else "gelu"
     )(call),
 }
-# Those that have no optional input.
-OF_SEVERAL = RULES.keys() - {"Clip", "Dropout", "QuantizeLinear", "DequantizeLinear"}

@@ -36,11 +36,7 @@ def worked_out(call: Call) -> Numbers | None:
         result = _each(lambda x: _cast(x, given[0].dtype, dtype), arrays[:1])
     elif call.type in _ELEMENTWISE:
         function = _divide if call.type == "Div" and "float" in dtype else _ELEMENTWISE[call.type]
-        if (
-            len(given) != _OPERANDS.get(call.type, 2)
-            or call.get("fmod")
-            or np.broadcast(*arrays).size > MOST_NUMBERS
-        ):
+        if call.get("fmod") or np.broadcast(*arrays).size > MOST_NUMBERS:
             return None
         try:
             result = _each(function, arrays)
@@ -184,7 +180,6 @@ _TESTS: dict[str, Callable[..., Any]] = {
     "LessOrEqual": _at_most,
     "GreaterOrEqual": lambda x, y: _at_most(y, x),
 }
-_OPERANDS = {**dict.fromkeys(["Sqrt", "Reciprocal", "Neg", "Abs", "Floor", "Ceil", "Not"], 1), "Where": 3}
 _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     **_TESTS,
     "Add": operator.add,
@@ -199,9 +194,9 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Abs": lambda x: x if least(x) >= 0 else opaque("abs(x)", x, least=0) if syms(x) else abs(x),
     "Floor": floor,
     "Ceil": _ceil,
-    "Min": sizes.smaller,
-    "Max": sizes.larger,
-    "Not": lambda x: opaque("not x", x, least=0) if isinstance(x, Sym) else not x,
+    "Min": lambda *xs: reduce(sizes.smaller, xs),
+    "Max": lambda *xs: reduce(sizes.larger, xs),
+    "Not": lambda x: sizes.negated(x) if isinstance(x, Sym) else not x,
     "And": _logical("x and y", lambda known, other: known and other),
     "Or": _logical("x or y", lambda known, other: known or other),
     "Where": _choose,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
@@ -25,10 +24,11 @@ from converter.generation.lowering import (
 from converter.generation.lowering.call import Call, Numbers, Rule, Squeezed, as_array, as_numbers, numbers_of
 from converter.generation.lowering.constants import Constants
 from converter.generation.lowering.numbers import worked_out
+from converter.generation.lowering.operands import require_operands
 from converter.generation.primitives import arithmetic as ar
 from converter.generation.primitives import control, shaping
 from converter.generation.program import Body, InvalidError, MixedBatchError, UnsupportedError, Var
-from converter.generation.sizes import Sym, larger
+from converter.generation.sizes import Sym, larger, negated
 from converter.graph import ABSENT, MALFORMED, Op, Value
 from converter.graph import Body as GraphBody
 
@@ -46,8 +46,6 @@ _FAMILIES = (
 )
 RULES: dict[str, Rule] = {name: rule for family in _FAMILIES for name, rule in family.RULES.items()}
 CONTROL = ("If", "Loop", "Scan")
-# How many inputs must be given, where it is more than the first.
-_REQUIRED = dict.fromkeys([*elementwise.OF_SEVERAL, "Concat", "Gather", "Range"], sys.maxsize)
 # Branches and loops are lowered more than once. This bounds the total, for each operation of the file.
 _MOST_VISITS = 200
 _ENDLESS = 2**31 - 2
@@ -99,8 +97,7 @@ class Walk:
         call = Call(op, [self._value(value, op) for value in op.inputs])
         if op.type in CONTROL:
             return self._loop(call) if op.type == "Loop" else self._scan(call)
-        if any(value is None for value in call.inputs[: _REQUIRED.get(op.type, 1)]):
-            raise InvalidError("an input is missing")
+        require_operands(call)
         current().name = self._names.get(op, "")
         if not (result := worked_out(call) or _past_squeeze(call)):
             result = RULES[op.type](call)
@@ -123,8 +120,10 @@ class Walk:
         for lowered in (self.results, to_the_end):
             tried = {arm: body for arm in arms if (body := self._attempt(partial(lowered, arm)))}
             if len(tried) < 2:
-                # The file itself fails on the other path.
-                self._keep(op, self.results(next(iter(tried), arms[0])))
+                # As a rule the file fails on the other path too, but a runtime may be more lenient.
+                arm = next(iter(tried), arms[0])
+                control.fail_if(negated(condition) if arm is arms[0] else condition)
+                self._keep(op, self.results(arm))
                 return None
             first, second = tried.values()
             with suppress(UnsupportedError):

@@ -41,6 +41,11 @@ def branch(condition: Sym, bodies: Sequence[Body], types: Sequence[Type]) -> Seq
     return emit_several("if", types, {"condition": condition}, bodies)
 
 
+def fail_if(condition: Sym) -> None:
+    """The model raises an error there."""
+    emit("check", Type("bool", (), "number"), condition=condition)
+
+
 class Step(NamedTuple):
     """What a loop's body gives: whether to go on (None for always), the next state, and what it collects."""
 

@@ -54,6 +54,7 @@ class Chain(Statement):
         self.member = Series(instances) if instances[1:] else instances[0]
         self.carried, self.times, self.hints = carried, 0 if instances[1:] else len(calls), calls[0].hints
         self.kind = "series", instances[0].block, carried, self.times
+        self.may_raise = calls[0].may_raise
 
 
 def find_blocks(main: Routine) -> list[Block]:
@@ -106,6 +107,7 @@ def _call(block: Block, run: list[Statement], repeat: Repeat) -> Statement:
     is_again = repeat.is_shared and block.instances
     call.member = block.instances[0] if is_again else Instance(block, Routine(list(inputs), run, results))
     call.kind, call.hints = ("call", block), list(inputs.values())
+    call.may_raise = any(statement.may_raise for statement in run)
     return call
 
 

@@ -94,7 +94,7 @@ class Lines(ABC):
                 self._values[statement.outputs[0]] = self._expression(statement)
                 continue
             used = [var for var in statement.outputs if var in last]
-            if isinstance(statement, Chain) or statement.routines:
+            if isinstance(statement, Chain) or statement.routines or statement.op == "check":
                 self._compound(statement, depth, dying.get(at, []), used)
             else:
                 value = text(self._expression(statement))
@@ -107,7 +107,7 @@ class Lines(ABC):
 
     @abstractmethod
     def _compound(self, statement: Statement, depth: int, dying: Sequence[Var], used: Sequence[Var]) -> None:
-        """Writes a branch or a loop. `dying` are read here for the last time, and `used` later."""
+        """Writes a check, branch or loop. `dying` are read here for the last time, and `used` later."""
 
     def line(self, source: str, depth: int) -> None:
         self.lines += wrapped(source, depth)

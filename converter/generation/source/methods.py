@@ -16,11 +16,16 @@ from converter.generation.source.expressions import (
 from converter.generation.source.lines import Lines, callee
 from converter.generation.source.statements import Routine, Statement
 
+_NO_BRANCH = "this input takes a branch whose shapes do not fit"
+
 
 class Method(Lines):
     def _compound(self, statement: Statement, depth: int, dying: Sequence[Var], used: Sequence[Var]) -> None:
         if isinstance(statement, Chain):
             self._chain(statement, depth, dying)
+        elif statement.op == "check":
+            self.line(f"if {text(self._expression(statement))}:", depth)
+            self.line(f'raise ValueError("{_NO_BRANCH}")', depth + 1)
         elif statement.op == "if":
             self._branch(statement, depth, used)
         else:
@@ -83,6 +88,11 @@ class Method(Lines):
             self._leaving |= {var: name for var, name in kept if counts[var] == 1 and var not in self._values}
             for name, value in zip((name for name in names if name != "_"), self.write(routine, depth + 1)):
                 self._set([name], [value], depth + 1)
+            self._end_suite(depth + 1)
+
+    def _end_suite(self, depth: int) -> None:
+        if self.lines[-1].endswith(":"):
+            self.line("pass", depth)
 
     def _loop(self, statement: Statement, depth: int, dying: Sequence[Var], used: Sequence[Var]) -> None:
         (body,), stated = statement.routines, self._arguments(statement)
@@ -111,8 +121,7 @@ class Method(Lines):
             self.line(f"{name}.append({text(value)})", depth + 1)
         flags = [] if body.results[0] is None else [flag]
         self._set([*flags, *names], [*[goes_on][: len(flags)], *results], depth + 1)
-        if self.lines[-1].endswith(":"):
-            self.line("pass", depth + 1)
+        self._end_suite(depth + 1)
         self._free([going, index, *(var for var in statement.outputs if var not in used)])
 
 
@@ -121,7 +130,7 @@ def _giving(routine: Routine, is_needed: Sequence[bool]) -> Routine:
     results = [result for result, keeps in zip(routine.results, is_needed) if keeps]
     needed, statements = set(variables(results)), list[Statement]()
     for statement in reversed(routine.statements):
-        if not needed.isdisjoint(statement.outputs):
-            statements.insert(0, statement)
+        if statement.may_raise or not needed.isdisjoint(statement.outputs):
+            statements.append(statement)
             needed.update(statement.reads)
-    return Routine(routine.inputs, statements, results)
+    return Routine(routine.inputs, statements[::-1], results)

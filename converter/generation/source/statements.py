@@ -58,6 +58,7 @@ class Statement:
     """Statements of equal `kind` differ only in their operands, their literals and their weights.
 
     `op` is the primitive, or "call" or "series" for blocks. `hints` suggests a name for each operand.
+    One that `may_raise` is needed even if its outputs are not.
     """
 
     form: Form | None = None
@@ -65,6 +66,7 @@ class Statement:
     member: Member | None = None
     targets = ""
     routines: Sequence[Routine] = ()
+    may_raise = False
 
     def __init__(self, op: str, operands: Sequence[Var], outputs: Sequence[Var]) -> None:
         self.op, self.operands, self.outputs = op, list(operands), list(outputs)
@@ -126,9 +128,10 @@ class _Speller:
 
     def routine(self, body: Body) -> Routine:
         outer, statements = self._local, []
-        self._local = {}
+        self._local, checks = {}, set(body.checks)
         for step in scheduled(body):
             statements.append(self._constant(step) if isinstance(step, Var) else self._node(step))
+            statements[-1].may_raise = not checks.isdisjoint(statements[-1].outputs)
         results = [self._local.get(var, var) if isinstance(var, Var) else var for var in body.results]
         self._local = outer
         return Routine(body.inputs, statements, results)
@@ -157,7 +160,7 @@ class _Speller:
             return self._statement(node["kind"], Code(""), {"x": node["x"], **state}, node.outputs, member)
         if node.op == "attention":
             self._name_projections(node)
-        found = self._spelling.spell(node)
+        found = Code("condition") if node.op == "check" else self._spelling.spell(node)
         assert found, node.op
         return self._statement(node.op, found, _conventional(node), node.outputs)
 

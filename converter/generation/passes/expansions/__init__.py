@@ -11,7 +11,7 @@ from converter.generation.program import Body, Node
 from converter.generation.spelling import Spelling
 
 _EXPANSIONS = {**arrays.EXPANSIONS, **cells.EXPANSIONS, **resampling.EXPANSIONS, **windows.EXPANSIONS}
-_ALWAYS_SPELLED = ("layer", "if", "loop")
+_ALWAYS_SPELLED = ("layer", "if", "loop", "check")
 
 
 class Expanding(Rewriter):
