@@ -18,7 +18,7 @@ from converter.mapping.config import Config, ConfigSource, load_config
 from converter.mapping.plan import Plan
 from converter.mapping.planner import make_plan
 from converter.pipeline import shards
-from converter.pipeline.fitting import fit
+from converter.pipeline.fitting import fitted
 from converter.pipeline.provenance import metadata_for
 from converter.pipeline.run import Output
 from converter.pipeline.staging import check_replaceable
@@ -132,7 +132,7 @@ def convert(
 
             plan = calibrated_plan(loaded, plan, calibrate)
         if writer:
-            fit(plan, writer, path or "", layout_named(plan.layout), found is not None)
+            plan = fitted(plan, writer, path or "", layout_named(plan.layout), found is not None)
         limits = settings.max_shard_size, read, may_replace
         files = Output(plan, path, *limits) if path else None
         if path and config_path:
@@ -187,11 +187,9 @@ def _epsilon_of(plan: Plan) -> dict[str, str]:
 
 def _plan_of(found: Match) -> Plan:
     from converter.frameworks import LAYOUTS
-    from converter.mapping.porting.types import fit_types
+    from converter.mapping.porting.types import with_loadable_types
 
-    plan = found.plan()
-    fit_types(plan, LAYOUTS[found.layout])
-    return plan
+    return with_loadable_types(found.plan(), LAYOUTS[found.layout])
 
 
 def _as_loaders_see_it(path: str | None, writer: Writer | None) -> str | None:

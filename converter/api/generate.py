@@ -20,7 +20,7 @@ from converter.generation.translation import translated
 from converter.layers import Network, find_layers
 from converter.mapping.config import load_config
 from converter.mapping.plan import Plan
-from converter.pipeline.fitting import fit
+from converter.pipeline.fitting import fitted
 from converter.pipeline.folders import FolderOutput, check_folder
 from converter.pipeline.provenance import metadata_for
 from converter.pipeline.stream import Progress
@@ -161,7 +161,7 @@ def _plan(entries: Mapping[str, Any], spelling: Spelling, path: str) -> tuple[Pl
     }
     plan, writer = Plan(held, spelling.layout.name), writer_for_path(path)
     plan.metadata_format = spelling.layout.metadata_format
-    fit(plan, writer, path, None)
+    plan = fitted(plan, writer, path, None)
     return plan, writer
 
 

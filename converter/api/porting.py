@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from converter.proof.live import LiveModel
 
 
-class Found(NamedTuple):
+class TargetPort(NamedTuple):
     """For a Hugging Face target, `config_text` describes the class that was filled."""
 
     match: Match
@@ -53,18 +53,22 @@ class Like:
             self._template = open_checkpoint(like)
             self.files += self._template.files
 
-    def find(self, models: Sequence[Model], config: Config, output: str | None, layout: str | None) -> Found:
+    def find(
+        self, models: Sequence[Model], config: Config, output: str | None, layout: str | None
+    ) -> TargetPort:
         """Keyed as the target's loader wants it in `output`. `layout` is the one that the user insists on."""
         if self._template:
-            return Found(self._by_template(self._template, models, config))
+            return TargetPort(self._by_template(self._template, models, config))
         if self.pretrained:
             from converter.api.pretrained import port_pretrained
 
             _check_layout(self.pretrained.label, "pytorch", config, layout)
-            return Found(*port_pretrained(self.pretrained, models, config, self._options, self._to_folder))
+            return TargetPort(
+                *port_pretrained(self.pretrained, models, config, self._options, self._to_folder)
+            )
         with self.opened(models, config, layout) as (live, options):
             found = port_to(live, models, config, options)
-            return Found(for_file(found, live, config, live.file_keys(output)))
+            return TargetPort(for_file(found, live, config, live.file_keys(output)))
 
     @property
     def is_template(self) -> bool:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converter import hub
 from converter.api.calls import public
-from converter.batches.finding import Found, find_models
+from converter.batches.finding import ModelFile, find_models
 from converter.batches.job import Job, JobResult, Listener
 from converter.batches.local import default_worker_count, run_locally
 from converter.batches.options import checked, is_live, with_config_read
@@ -136,7 +136,7 @@ def _is_relative(path: str) -> bool:
     return not (os.path.isabs(path) or hub.is_address(path))
 
 
-def _find(sources: list[str], job_lists: Container[str], flags: Mapping[str, Any]) -> list[Found]:
+def _find(sources: list[str], job_lists: Container[str], flags: Mapping[str, Any]) -> list[ModelFile]:
     options = checked(flags)
     several_folders = len({os.path.abspath(source) for source in sources if os.path.isdir(source)}) > 1
     models = []
@@ -150,7 +150,7 @@ def _find(sources: list[str], job_lists: Container[str], flags: Mapping[str, Any
     return models
 
 
-def _jobs(models: Sequence[Found], folder: str, force: bool, dry_run: bool, run: str) -> list[Job]:
+def _jobs(models: Sequence[ModelFile], folder: str, force: bool, dry_run: bool, run: str) -> list[Job]:
     placed = assign_places([found for found in models if not found.problem], folder)
     # A folder writes nothing, and takes no model's place. No output's name ends in a slash.
     unread = {found.model: found for found in models if found.problem}

@@ -15,7 +15,7 @@ from converter.errors import ConfigError
 _WILDCARD = re.compile(r"[*?[]")
 
 
-class Found(NamedTuple):
+class ModelFile(NamedTuple):
     """A model to convert.
 
     Attributes:
@@ -37,12 +37,12 @@ class Found(NamedTuple):
 
 def find_models(
     source: str, options: dict[str, Any], base: str = "", under_own_name: bool = False
-) -> list[Found]:
+) -> list[ModelFile]:
     """`source` is relative to `base`. A missing file is returned too, so that it fails alone."""
     if hub.is_address(source):
         address = hub.parse(source)
         parts = (*address.repo.split("/"), *address.path.split("/"))
-        return [Found(source, parts, len(parts), source, options)]
+        return [ModelFile(source, parts, len(parts), source, options)]
     path = os.path.join(base, source)
     problems: dict[str, str] = {}
     if os.path.isdir(path):
@@ -60,7 +60,7 @@ def find_models(
     for model in sorted({os.path.abspath(model) for model in models} | problems.keys()):
         parts = PurePath(model).parts
         depth = max(len(parts) - root_depth, 1)
-        found.append(Found(model, parts[1:], depth, source, options, problem=problems.get(model)))
+        found.append(ModelFile(model, parts[1:], depth, source, options, problem=problems.get(model)))
     return found
 
 

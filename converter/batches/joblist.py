@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from converter import hub
-from converter.batches.finding import Found, find_models
+from converter.batches.finding import ModelFile, find_models
 from converter.batches.options import ConfigText, checked
 from converter.errors import WeightportError
 from converter.mapping.config.document import Item
@@ -19,7 +19,7 @@ from converter.mapping.config.yaml_text import read_file
 from converter.paths import expanded, native
 
 
-def read_job_list(path: str, flags: Mapping[str, Any]) -> list[Found]:
+def read_job_list(path: str, flags: Mapping[str, Any]) -> list[ModelFile]:
     """A job's own keys override `flags`, which override the list's `defaults`."""
     base = os.path.dirname(path)
     read_once = cache(ConfigText.read)
@@ -41,7 +41,7 @@ def read_job_list(path: str, flags: Mapping[str, Any]) -> list[Found]:
     inherited = {**sections.get("defaults", {}), **flags}
     known: dict[str, dict[str, Any]] = {}
 
-    def read_job(item: Item) -> list[Found]:
+    def read_job(item: Item) -> list[ModelFile]:
         own = item.fields(job_keys) if isinstance(item.value, dict) else {"model": _path(item)}
         source, output = own.pop("model", None), own.pop("output", None)
         if source is None:

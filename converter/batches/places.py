@@ -11,14 +11,14 @@ from itertools import count
 from unicodedata import normalize
 
 from converter.batches import records
-from converter.batches.finding import Found
+from converter.batches.finding import ModelFile
 from converter.batches.options import output_suffix
 from converter.errors import ConfigError, OutputError
 
 _SHARD_NUMBER = re.compile(r"-(\d{5,})-of-(\d{5,})(?=\.[^./]*\Z)")
 
 
-def assign_places(models: Sequence[Found], folder: str) -> list[tuple[Found, str]]:
+def assign_places(models: Sequence[ModelFile], folder: str) -> list[tuple[ModelFile, str]]:
     """Each distinct job, with its output's path within `folder`.
 
     A model keeps the place that an earlier run gave it. Otherwise it gets the first of its candidates that
@@ -26,7 +26,7 @@ def assign_places(models: Sequence[Found], folder: str) -> list[tuple[Found, str
     """
     jobs = _distinct(models)
     places: dict[int, str] = {}
-    taken: dict[str, Found] = {}
+    taken: dict[str, ModelFile] = {}
 
     def give(index: int, place: str) -> None:
         places[index] = place
@@ -64,9 +64,9 @@ def assign_places(models: Sequence[Found], folder: str) -> list[tuple[Found, str
     return [(found, places[index]) for index, (found, _) in enumerate(jobs)]
 
 
-def _distinct(models: Sequence[Found]) -> list[tuple[Found, str]]:
+def _distinct(models: Sequence[ModelFile]) -> list[tuple[ModelFile, str]]:
     """Each job with its output's suffix. A model that two arguments name is converted once."""
-    jobs: dict[tuple[str, str], tuple[Found, str]] = {}
+    jobs: dict[tuple[str, str], tuple[ModelFile, str]] = {}
     suffix_for = cache(output_suffix)
     for found in models:
         options = found.options
@@ -80,7 +80,7 @@ def _distinct(models: Sequence[Found]) -> list[tuple[Found, str]]:
     return list(jobs.values())
 
 
-def _candidates(found: Found, suffix: str, identity: str) -> list[str]:
+def _candidates(found: ModelFile, suffix: str, identity: str) -> list[str]:
     """The name under more and more of the model's folders; then, for names that look alike, with a code."""
     stem = os.path.splitext(found.parts[-1])[0]
     # A model must not take the name of another's shard.

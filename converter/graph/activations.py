@@ -16,7 +16,7 @@ from converter.graph.op_types import MOVED_INPUTS, REDUCTIONS
 from converter.graph.quantisation import dequantised, scheme_of
 from converter.graph.shapes import infer_shape
 from converter.graph.values import ABSENT, SHAPE_READERS, Op, Value
-from converter.graph.writing import Writer, floats
+from converter.graph.writing import OpWriter, floats
 from converter.reader.tensors import ONNX_DTYPES
 from converter.tensor import DTYPES
 from converter.tensor.quantised import dequantize
@@ -101,7 +101,7 @@ class Activations:
     def _unquantised(self, op: Op, meaning: Op) -> Value:
         self._graph.is_exact = False
         self._note_factors(op)
-        write, result = Writer(op), op.input(0)
+        write, result = OpWriter(op), op.input(0)
         if op.type == "QuantizeLinear":
             if (ceiling := _ceiling_above_zero(op)) and not self._is_never_negative(result):
                 # A range that was measured does not end on a whole number, as ReLU6's does.

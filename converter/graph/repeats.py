@@ -15,7 +15,7 @@ _FEWEST_SAVED = 4
 _BASE, _MODULUS = 1_000_003, (1 << 61) - 1
 
 
-class Run(NamedTuple):
+class Repeat(NamedTuple):
     """`times` blocks of `length` operations each, from position `start` on."""
 
     start: int
@@ -27,7 +27,7 @@ class Run(NamedTuple):
         return self.length * (self.times - 1)
 
 
-def runs(ops: Sequence[Op], signature: Callable[[Op], Hashable]) -> Iterator[Run]:
+def runs(ops: Sequence[Op], signature: Callable[[Op], Hashable]) -> Iterator[Repeat]:
     """Covers the operations in order. One that repeats nothing is a run of one.
 
     Blocks are alike if their operations have equal signatures, and are wired alike.
@@ -53,21 +53,21 @@ class _Search:
         )
         self._powers = list(accumulate(self._kinds, lambda power, _: power * _BASE % _MODULUS, initial=1))
 
-    def best_from(self, start: int) -> Run:
-        best, places = Run(start, 1, 1), self._places[self._kinds[start]]
+    def best_from(self, start: int) -> Repeat:
+        best, places = Repeat(start, 1, 1), self._places[self._kinds[start]]
         first = bisect_right(places, start)
         for length in (place - start for place in places[first : first + _MOST_PERIODS]):
             # A multiple of a block that already fits can only cover less.
             if best.times > 1 and not length % best.length and length * 2 <= best.length * best.times:
                 continue
-            run = Run(start, length, 1)
+            run = Repeat(start, length, 1)
             while self._goes_on(run):
                 run = run._replace(times=run.times + 1)
             if run.saved >= _FEWEST_SAVED and run.saved > best.saved:
                 best = run
         return best
 
-    def _goes_on(self, run: Run) -> bool:
+    def _goes_on(self, run: Repeat) -> bool:
         later = run.start + run.length * run.times
         if later + run.length > len(self._ops) or self._hash(run.start, run.length) != self._hash(
             later, run.length
@@ -87,7 +87,7 @@ class _Search:
     def _hash(self, start: int, length: int) -> int:
         return (self._sums[start + length] - self._sums[start] * self._powers[length]) % _MODULUS
 
-    def _correspond(self, earlier: Value, later: Value, run: Run) -> bool:
+    def _correspond(self, earlier: Value, later: Value, run: Repeat) -> bool:
         """Each block reads a value from its own place, from the block before it, or from outside the run."""
         (before, slot), (after, later_slot) = (self._made.get(value, (-1, 0)) for value in (earlier, later))
         if before >= run.start:

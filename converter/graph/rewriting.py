@@ -12,7 +12,7 @@ from converter.graph.rewrites import QUANTISED, REWRITES
 from converter.graph.rewrites.late_scales import LATE_SCALES
 from converter.graph.shapes import infer_shape
 from converter.graph.values import MALFORMED, FloatGraph, Op
-from converter.graph.writing import HALF_CODES, HALVES, Writer
+from converter.graph.writing import HALF_CODES, HALVES, OpWriter
 
 
 def rewrite(graph: FloatGraph) -> None:
@@ -50,7 +50,7 @@ class _Rewriter:
         key = op.domain, op.type
         if key not in REWRITES and key not in LATE_SCALES:
             return None
-        writer = Writer(op)
+        writer = OpWriter(op)
         try:
             results = REWRITES[key](writer, op) if key in REWRITES else None
             if results is None and key in LATE_SCALES:

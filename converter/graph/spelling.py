@@ -7,7 +7,7 @@ from typing import Any
 
 from converter.graph.op_types import REDUCTIONS
 from converter.graph.values import ABSENT, Op, Value
-from converter.graph.writing import Writer, floats, integers
+from converter.graph.writing import OpWriter, floats, integers
 
 # The oldest opset that has every operation which the rewrites use.
 OLDEST_OPSET = 14
@@ -36,7 +36,7 @@ def spelled(op: Op, opset: int) -> Iterator[Op]:
     until, rewrite = _REWRITES.get(op.type, (0, None))
     parts = [op]
     if rewrite and op.opset < until:
-        writer = Writer(op)
+        writer = OpWriter(op)
         parts = writer.finish(rewrite(writer, op))
     yield from (_with_inputs(part, opset) for part in parts)
 
@@ -60,7 +60,7 @@ def _constant(setting: Any) -> Value:
     return integers([setting] if isinstance(setting, int) else setting)
 
 
-def _softmax(write: Writer, op: Op) -> Value:
+def _softmax(write: OpWriter, op: Op) -> Value:
     """Until opset 13, it ran over all the axes from `axis` on."""
     data, axis = op.input(0), op.attributes.get("axis", 1)
     if axis == -1:
@@ -68,7 +68,7 @@ def _softmax(write: Writer, op: Op) -> Value:
     return write("Reshape", write(op.type, write("Flatten", data, axis=axis), axis=-1), write("Shape", data))
 
 
-def _resize(write: Writer, op: Op) -> Value:
+def _resize(write: OpWriter, op: Op) -> Value:
     stated = op.attributes
     older = [1.0, 1.0, stated.get("height_scale", 1.0), stated.get("width_scale", 1.0)]
     scales = op.input(1) or floats(stated.get("scales", older))
@@ -82,17 +82,17 @@ def _resize(write: Writer, op: Op) -> Value:
     )
 
 
-def _dropout(write: Writer, op: Op) -> Sequence[Value]:
+def _dropout(write: OpWriter, op: Op) -> Sequence[Value]:
     return write.several(len(op.outputs), "Dropout", op.input(0))
 
 
-def _pad(write: Writer, op: Op) -> Value:
+def _pad(write: OpWriter, op: Op) -> Value:
     stated = dict(op.attributes)
     pads = stated.pop("paddings", None) or stated.pop("pads")
     return write("Pad", op.input(0), pads=pads, **stated)
 
 
-def _gelu(write: Writer, op: Op) -> Value:
+def _gelu(write: OpWriter, op: Op) -> Value:
     data = op.input(0)
     if op.attributes.get("approximate") == "tanh":
         cubic = write("Mul", write("Mul", write("Mul", data, data), data), 0.044715)
@@ -102,7 +102,7 @@ def _gelu(write: Writer, op: Op) -> Value:
     return write("Mul", write("Mul", data, 0.5), write("Add", gate, 1.0))
 
 
-def _group_norm(write: Writer, op: Op) -> Value:
+def _group_norm(write: OpWriter, op: Op) -> Value:
     """Right for a scale for each group, as opset 18 has it, and for one for each channel."""
     data, groups = op.input(0), op.attributes["num_groups"]
     neutral = floats([1.0] * groups), floats([0.0] * groups)
@@ -114,12 +114,12 @@ def _group_norm(write: Writer, op: Op) -> Value:
     return write("Reshape", result, write("Shape", data))
 
 
-def _renamed(op_type: str) -> Callable[[Writer, Op], Value]:
+def _renamed(op_type: str) -> Callable[[OpWriter, Op], Value]:
     return lambda write, op: write(op_type, *op.inputs, **op.attributes)
 
 
 # By op type: the opset from which it needs no rewrite, and the rewrite.
-_REWRITES: dict[str, tuple[int, Callable[[Writer, Op], Value | Sequence[Value]] | None]] = {
+_REWRITES: dict[str, tuple[int, Callable[[OpWriter, Op], Value | Sequence[Value]] | None]] = {
     **dict.fromkeys(["Softmax", "LogSoftmax", "Hardmax"], (13, _softmax)),
     **dict.fromkeys(["Upsample", "Resize"], (11, _resize)),
     "Dropout": (12, _dropout),

@@ -13,7 +13,7 @@ from converter.tensor import Entry, steps
 # A float stands for a float32 constant, and an int or a list for an int64 one.
 Operand: TypeAlias = Value | float | list[int]
 Results: TypeAlias = Value | Sequence[Value] | None
-Rewrite: TypeAlias = Callable[["Writer", Op], Results]
+Rewrite: TypeAlias = Callable[["OpWriter", Op], Results]
 
 # The domain of onnxruntime's own operators.
 RUNTIME = "com.microsoft"
@@ -38,7 +38,7 @@ def _literal(numbers: Any) -> Value:
     return Value("", steps.values(tensor))
 
 
-class Writer:
+class OpWriter:
     """Collects operations for the node of `op`. Calling it adds one, and gives its output.
 
     `rounds` is to be set if the original rounds its activations, as these operations will not.

@@ -8,7 +8,7 @@ from itertools import count, takewhile
 
 from converter.errors import ModelError
 from converter.graph import MALFORMED, Body, FloatGraph, Op, Value
-from converter.graph.repeats import Run, runs
+from converter.graph.repeats import Repeat, runs
 from converter.inspection.graph_text import settings, value_text
 from converter.text import elide, printable
 
@@ -49,7 +49,7 @@ class _Outline:
             else:
                 yield from self._run_lines(run, columns, indent)
 
-    def _run_lines(self, run: Run, columns: Sequence[Sequence[Op]], indent: str) -> Iterator[str]:
+    def _run_lines(self, run: Repeat, columns: Sequence[Sequence[Op]], indent: str) -> Iterator[str]:
         for column in columns:
             self._name(column[0].outputs)
         made = {value for column in columns for value in column[0].outputs}

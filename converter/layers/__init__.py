@@ -1,6 +1,8 @@
-"""What the weights are for. The quirks of exporters end here."""
+"""What the weights are for, and the names that they had before the export."""
 
-from converter.layers.finding import Network, find_layers
-from converter.layers.layer import Layer
+from converter.layers.finding import find_layers
+from converter.layers.layer import Layer, NamedBy
+from converter.layers.network import Network
+from converter.layers.use import LayerUse
 
-__all__ = ["Layer", "Network", "find_layers"]
+__all__ = ["Layer", "LayerUse", "NamedBy", "Network", "find_layers"]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum, auto
 from typing import Any, TypeAlias
 
 from converter.tensor import Entry
@@ -12,7 +13,16 @@ PartialShape: TypeAlias = tuple[int | None, ...]
 CONVS = ("conv", "conv_transpose")
 NORMS = ("batch_norm", "layer_norm", "instance_norm", "group_norm", "rms_norm")
 RECURRENT = ("lstm", "gru", "rnn")
-KINDS = (*CONVS, "linear", *NORMS, "prelu", "embedding", *RECURRENT)
+
+
+class NamedBy(Enum):
+    """Where a layer's name comes from."""
+
+    METADATA = auto()  # torch.export's record of the call.
+    PARAMETER = auto()  # The name that one of its tensors kept.
+    ATTENTION = auto()  # Its place in a MultiheadAttention.
+    SCOPE = auto()
+    NODE = auto()
 
 
 class Layer:
@@ -30,6 +40,7 @@ class Layer:
 
     `input` and `output` name the ONNX values that go in and come out, the bias included. They are
     values of the main graph only if `top_level` is true. `nodes` names the nodes, the main one first.
+    `name_evidence` is `named_by` in a report's words.
     """
 
     def __init__(
@@ -40,7 +51,8 @@ class Layer:
         self.tensors = tensors
         self.attributes = attributes or {}
         self.name = ""
-        self.named_by = ""
+        self.named_by = NamedBy.NODE
+        self.name_evidence = ""
         self.nodes: list[str] = []
         self.input = ""
         self.output = ""

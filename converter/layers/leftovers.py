@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Container
-from typing import TYPE_CHECKING
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
 
-from converter.graph import Op, Value
+from converter.graph import FloatGraph, Op, Value
 from converter.graph.values import SHAPE_READERS, TRANSPARENT
 from converter.layers.exporters import Traces
 from converter.layers.names import MERGED, own_name
+from converter.layers.use import LayerUse
 from converter.reader import Model
 from converter.reader.catalog import is_shape_like
 from converter.tensor import Entry, Tensor, ops
-
-if TYPE_CHECKING:
-    from converter.layers.finding import Network
 
 _LARGEST_INSPECTED = 1 << 22
 # Simplifiers number the constants that they make.
@@ -24,19 +22,37 @@ _KEPT_NAME = re.compile(r"(?!\d+$|_?v(?:al)?_\d+$|ortshared_|scalar_tensor|const
 MASKED_BELOW = -9999
 
 
-def account(model: Model, network: Network, neutral: set[str], traces: Traces, named: Container[str]) -> None:
-    held = {source for use in network.uses for source in use.layer.sources}
-    dequantized, factors = network.graph.dequantized, set(network.graph.factors())
-    shared, merged, states = _readings(network, traces)
+class Leftovers(NamedTuple):
+    """`loose` has the weights outside any layer, dequantised, and `first_reader` the operation that first
+    uses each. `left_out` has the constants that are no weights, each with the reason.
+    """
+
+    loose: Mapping[str, Entry]
+    first_reader: Mapping[str, Op]
+    left_out: Mapping[str, str]
+
+
+def sort_leftovers(
+    model: Model,
+    graph: FloatGraph,
+    uses: Sequence[LayerUse],
+    neutral: Container[str],
+    traces: Traces,
+    named: Container[str],
+) -> Leftovers:
+    loose, left_out = dict[str, Entry](), dict[str, str]()
+    held = {source for use in uses for source in use.layer.sources}
+    dequantized, factors = graph.dequantized, set(graph.factors())
+    first_reader, shared, merged, states = _readings(graph, uses, traces)
     for name, tensor in model.weights.items():
-        reader = network.first_reader.get(name)
+        reader = first_reader.get(name)
         if name in held and (name not in shared or name in factors or not tensor.shape):
             continue
         if name in factors:
             reason = "used to dequantise"
         elif not tensor.shape and not _is_learned(name, model, reader, traces):
             reason = "rank-0 constant"
-        elif name in network.graph.activation_factors and not reader:
+        elif name in graph.activation_factors and not reader:
             reason = "used to dequantise"
         elif not tensor.size and reader and reader.type == "If":
             reason = "empty placeholder"
@@ -48,22 +64,28 @@ def account(model: Model, network: Network, neutral: set[str], traces: Traces, n
             reason = "literal in the model's code"
         else:
             own = name if name in named else MERGED.sub("", name)
-            key = name if own in model.weights or own in network.loose else own
+            key = name if own in model.weights or own in loose else own
             if reader:
-                network.first_reader[key] = reader
-            network.loose[key] = dequantized.get(name) or Entry(tensor, (name,))
+                first_reader[key] = reader
+            loose[key] = dequantized.get(name) or Entry(tensor, (name,))
             continue
-        network.left_out[name] = reason
+        left_out[name] = reason
     for name, source in merged.items():
         if source in model.weights and model.weights[source].shape:
-            network.loose.setdefault(name, Entry(model.weights[source], (source,)))
+            loose.setdefault(name, Entry(model.weights[source], (source,)))
+    return Leftovers(loose, first_reader, left_out)
 
 
-def _readings(network: Network, traces: Traces) -> tuple[set[str], dict[str, str], set[str]]:
-    """The constants read outside layers, the names lost to an equal constant, and the initial states."""
-    inside = {op for use in network.uses for op in use.ops}
+def _readings(
+    graph: FloatGraph, uses: Sequence[LayerUse], traces: Traces
+) -> tuple[dict[str, Op], set[str], dict[str, str], set[str]]:
+    """Each constant's first reader; those read outside layers; the names lost to an equal constant; and
+    the initial states.
+    """
+    inside = {op for use in uses for op in use.ops}
+    first_reader: dict[str, Op] = {}
     shared, merged, states = set[str](), dict[str, str](), set[str]()
-    for op in network.graph.ops:
+    for op in graph.ops:
         if op.type in ("LSTM", "GRU", "RNN"):
             origins = (state.origin(TRANSPARENT | {"Expand", "Slice"}) for state in op.inputs[5:7])
             states.update(source for state in origins if state.constant for source in state.weight.sources)
@@ -73,15 +95,15 @@ def _readings(network: Network, traces: Traces) -> tuple[set[str], dict[str, str
             if not value.constant:
                 continue
             for source in value.constant.sources:
-                network.first_reader.setdefault(source, op)
+                first_reader.setdefault(source, op)
                 if op in inside:
                     continue
                 if name := _name_before_merging(op, value, traces):
                     merged[name] = source
-                    network.first_reader.setdefault(name, op)
+                    first_reader.setdefault(name, op)
                 else:
                     shared.add(source)
-    return shared, merged, states
+    return first_reader, shared, merged, states
 
 
 def _name_before_merging(op: Op, value: Value, traces: Traces) -> str | None:

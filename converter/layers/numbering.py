@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable
 
 from converter.graph import FloatGraph
-from converter.layers.kinds import Found
+from converter.layers.use import LayerUse
 
 _FIRST_NODES = frozenset(
     """
@@ -23,7 +23,7 @@ _FIRST_NODES = frozenset(
 _FLOAT_PRODUCTS = ("Gemm", "FusedGemm", "MatMul", "FusedMatMul", "GemmFastGelu")
 
 
-def is_late(use: Found) -> bool:
+def is_late(use: LayerUse) -> bool:
     main = use.ops[0]
     has_codes_first = (
         use.layer.kind == "linear" and use.input is main.input(1) and use.layer.op_type not in _FLOAT_PRODUCTS
@@ -36,11 +36,11 @@ def is_late(use: Found) -> bool:
     )
 
 
-def in_numbering_order(uses: Iterable[Found]) -> list[Found]:
+def in_numbering_order(uses: Iterable[LayerUse]) -> list[LayerUse]:
     return sorted(uses, key=is_late)
 
 
-def leaves_named_weights_alone(use: Found, named: Container[str], graph: FloatGraph) -> bool:
+def leaves_named_weights_alone(use: LayerUse, named: Container[str], graph: FloatGraph) -> bool:
     """A config that names a weight which used to be outside any layer still means just that weight.
 
     A bias that came late is given up for it. Returns false if the whole layer must be.
@@ -61,6 +61,6 @@ def leaves_named_weights_alone(use: Found, named: Container[str], graph: FloatGr
     return True
 
 
-def _added_roles(use: Found) -> set[str]:
+def _added_roles(use: LayerUse) -> set[str]:
     """Those without which the layer was found all the same."""
     return {"bias"} if len(use.ops) > 1 and use.layer.kind != "batch_norm" else set()

@@ -7,14 +7,14 @@ import re
 from converter.graph.values import PARAMETER_PATH
 from converter.layers.entries import filled, is_filled_with, is_only_transposed
 from converter.layers.exporters import Traces
-from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, NORMS, RECURRENT
+from converter.layers.use import LayerUse
 
 NEUTRAL = {"weight": 1, "bias": 0}
 _STOCK_NAME = re.compile(r"(?:^|\.|(?:in|q|k|v)_proj_)(?:weight|bias)$")
 
 
-def restore_parameters(use: Found, traces: Traces) -> None:
+def restore_parameters(use: LayerUse, traces: Traces) -> None:
     _unmerge_aliases(use, traces)
     if use.layer.kind in NORMS:
         _remove_added_affine(use, traces)
@@ -23,7 +23,7 @@ def restore_parameters(use: Found, traces: Traces) -> None:
     use.is_custom_module = _is_custom_module(use, traces)
 
 
-def _unmerge_aliases(use: Found, traces: Traces) -> None:
+def _unmerge_aliases(use: LayerUse, traces: Traces) -> None:
     """A parameter may have been merged into another module's equal one, and bear its name."""
     called_with = dict.fromkeys(name for op in use.ops for name in traces.parameters(op))
     foreign = [role for role, name in use.aliases.items() if name not in called_with]
@@ -34,7 +34,7 @@ def _unmerge_aliases(use: Found, traces: Traces) -> None:
         use.aliases.update(zip(foreign, own))
 
 
-def _remove_added_affine(use: Found, traces: Traces) -> None:
+def _remove_added_affine(use: LayerUse, traces: Traces) -> None:
     tensors = use.layer.tensors
     roles = [role for role in NEUTRAL if role in tensors]
     added = [r for r in roles if _is_added(use, r, traces) and is_filled_with(tensors[r], NEUTRAL[r])]
@@ -44,7 +44,7 @@ def _remove_added_affine(use: Found, traces: Traces) -> None:
         del use.aliases["bias"]
 
 
-def _restore_zero_bias(use: Found, traces: Traces) -> None:
+def _restore_zero_bias(use: LayerUse, traces: Traces) -> None:
     """torch.export's optimiser removes a bias that is all zeros."""
     layer, main = use.layer, use.ops[0]
     had_bias = not {f"{layer.name}.bias", f"{layer.name}bias"}.isdisjoint(traces.parameters(main))
@@ -52,7 +52,7 @@ def _restore_zero_bias(use: Found, traces: Traces) -> None:
         layer.tensors["bias"] = filled(layer.tensors["weight"], 0, [layer.output_channels])
 
 
-def _is_custom_module(use: Found, traces: Traces) -> bool:
+def _is_custom_module(use: LayerUse, traces: Traces) -> bool:
     layer, names = use.layer, use.aliases.values()
     if _is_reparametrised(use, traces):
         return True
@@ -64,20 +64,20 @@ def _is_custom_module(use: Found, traces: Traces) -> bool:
     return is_unusual and all(traces.is_parameter(name, use.ops[0]) for name in names)
 
 
-def is_worked_out(use: Found) -> bool:
+def is_worked_out(use: LayerUse) -> bool:
     """Whether the file computes the weight from others, as it does for weight norm."""
     if "weight" not in use.late_roles or "weight" not in use.layer.tensors:
         return False
     return all(step.op != "dequantize" for step in use.layer.tensors["weight"].history)
 
 
-def _is_reparametrised(use: Found, traces: Traces) -> bool:
+def _is_reparametrised(use: LayerUse, traces: Traces) -> bool:
     """Whether the weight is worked out from parameters that kept their names."""
     names = [name for name in use.layer.sources if not traces.is_made_up(name)] if is_worked_out(use) else []
     return bool(names) and all(map(PARAMETER_PATH.fullmatch, names))
 
 
-def _is_added(use: Found, role: str, traces: Traces) -> bool:
+def _is_added(use: LayerUse, role: str, traces: Traces) -> bool:
     """ONNX's norms must have a scale, so exporters give ones and zeros to a norm that had none."""
     if traces.state:
         # A constant may bear the name of another layer's equal parameter, so only the call itself tells.

@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import Container, Iterator, Mapping
 
-from converter.graph import Op, Value
+from converter.graph import FloatGraph, Op, Value
 from converter.graph.op_types import MOVED_INPUTS
 from converter.graph.values import SHAPE_READERS
 from converter.graph.writing import FLOAT_CODES
 from converter.reader import Model
-from converter.tensor import ops
-
-if TYPE_CHECKING:
-    from converter.layers.finding import Network
+from converter.tensor import Entry, ops
 
 # Their constants are tables of positions, which every framework holds alike.
 _ONLY_TABLES = ("RotaryEmbedding", "GroupQueryAttention")
 
 
-def refusals(model: Model, network: Network, named: Container[str]) -> Iterator[str]:
-    has_codes = any(tensor.dtype.bits <= 8 for tensor in model.weights.values()) or network.graph.rearranged
-    if not has_codes and not any(op.node.domain for op in network.graph.ops):
+def refusals(
+    model: Model, graph: FloatGraph, loose_weights: Mapping[str, Entry], named: Container[str]
+) -> Iterator[str]:
+    has_codes = any(tensor.dtype.bits <= 8 for tensor in model.weights.values()) or graph.rearranged
+    if not has_codes and not any(op.node.domain for op in graph.ops):
         return
-    loose = {entry.sources[0]: entry for entry in network.loose.values()}
-    refused = {alias for _, alias in network.graph.refused}
-    for op, value, is_calculated_with in _readings(network):
+    loose = {entry.sources[0]: entry for entry in loose_weights.values()}
+    refused = {alias for _, alias in graph.refused}
+    for op, value, is_calculated_with in _readings(graph):
         source = value.weight.sources[0]
         if source in named or source in refused or value.alias in refused:
             continue
@@ -41,13 +39,13 @@ def refusals(model: Model, network: Network, named: Container[str]) -> Iterator[
         yield f"{problem}; to write it as it is stored, or to drop it, name it under `layers` in a config"
 
 
-def _readings(network: Network) -> Iterator[tuple[Op, Value, bool]]:
+def _readings(graph: FloatGraph) -> Iterator[tuple[Op, Value, bool]]:
     """Each stored constant with an operation that reads it, and whether that takes it for numbers.
 
     Codes are followed through the operations that only move them.
     """
     roots: dict[Value, Value] = {}
-    for op in network.graph.ops:
+    for op in graph.ops:
         if op.type in SHAPE_READERS:
             continue
         for value in op.inputs:

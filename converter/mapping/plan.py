@@ -42,6 +42,13 @@ class Plan:
         self.original_names: dict[str, str] = {}
         self.original_dtypes: dict[str, str] = {}
 
+    def copy(self) -> Plan:
+        """For a stage to change, so that the plan which it was given stays as it was."""
+        other = Plan({})
+        for name, value in vars(self).items():
+            setattr(other, name, value.copy() if isinstance(value, dict | list) else value)
+        return other
+
     @property
     def tensors(self) -> dict[str, Tensor]:
         return {name: entry.tensor for name, entry in self.entries.items()}

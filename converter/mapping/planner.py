@@ -30,7 +30,7 @@ def make_plan(model: Model, config: Config, layout: Layout | None) -> Plan:
         plan = _first_plan(model, config, layout, problems)
     if len(model.tensors) > len(model.weights):
         plan.left_out |= {name: "shape constant" for name in model.tensors if name not in model.weights}
-    apply_rules(plan, config, scope, problems)
+    plan = apply_rules(plan, config, scope, problems)
     if not plan.entries and not problems:
         problems.append(f"{model.label}: no weights are left to export")
     if problems:
@@ -38,9 +38,9 @@ def make_plan(model: Model, config: Config, layout: Layout | None) -> Plan:
     if config.dtype:
         _cast_floats(plan, config.dtype)
     if layout:
-        from converter.mapping.porting.types import fit_types
+        from converter.mapping.porting.types import with_loadable_types
 
-        fit_types(plan, layout)
+        plan = with_loadable_types(plan, layout)
     if unknown := list(dict.fromkeys(f"{node.domain}.{node.op_type}" for node in model.undefined_calls())):
         plan.notes.append(
             f"The file does not define {listed(unknown, 3)}: custom operators, or it is cut short"

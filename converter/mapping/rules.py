@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 
 from converter.mapping.config import Config, Rule
-from converter.mapping.config.model import MAX_STEPS, Step, depth_of
+from converter.mapping.config.model import MAX_STEPS, ConfigOp, depth_of
 from converter.mapping.config.scope import MOST_SUGGESTIONS, Scope
 from converter.mapping.patterns import REGEX_PREFIX, Pattern
 from converter.mapping.plan import Plan
@@ -43,9 +43,10 @@ class _Group:
         self.names: dict[int, str] = {}
 
 
-def apply_rules(plan: Plan, config: Config, scope: Scope, problems: list[str]) -> None:
+def apply_rules(plan: Plan, config: Config, scope: Scope, problems: list[str]) -> Plan:
     if not config.rules and config.unmatched == "keep":
-        return
+        return plan
+    plan = plan.copy()
     before, plan.entries = plan.entries, {}
     origins: dict[str, tuple[str, Rule | None]] = {}
     unmatched = []
@@ -79,6 +80,7 @@ def apply_rules(plan: Plan, config: Config, scope: Scope, problems: list[str]) -
         problems.append(
             f"{config.where}: `unmatched` is `error`, and no rule matches {listed(unmatched, 20)}"
         )
+    return plan
 
 
 def _group(entries: Mapping[str, Entry], rules: Sequence[Rule], problems: list[str]) -> list[str | _Group]:
@@ -147,7 +149,7 @@ def _outputs(group: _Group, entries: Mapping[str, Entry], scope: Scope) -> Itera
     return zip(names, results)
 
 
-def _applied(step: Step, entry: Entry, scope: Scope) -> Entry:
+def _applied(step: ConfigOp, entry: Entry, scope: Scope) -> Entry:
     """A report shows every op of a rule, even one that undoes the step before it."""
     start = entry._replace(history=())
     result = step.applied(start, scope)

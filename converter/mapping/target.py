@@ -25,7 +25,7 @@ class Slot(NamedTuple):
 
 
 class Module(NamedTuple):
-    """A live layer. `kind` is one of `layers.KINDS`, or None for a class that is not the framework's own.
+    """A live layer. `kind` is as a `Layer`'s, or None for a class that is not the framework's own.
 
     `attributes` are in ONNX's terms: strides, dilations, group, pads or auto_pad, output_padding, epsilon,
     groups. `variant` names the layout's variant, where the framework has several classes for one kind.

@@ -19,14 +19,13 @@ _BY_NAME = (
 )
 
 
-def fit(plan: Plan, writer: Writer, path: str, layout: Layout | None, has_target: bool = False) -> None:
+def fitted(plan: Plan, writer: Writer, path: str, layout: Layout | None, has_target: bool = False) -> Plan:
     """`layout` is the one that the plan names. With `has_target`, the user's model gave the keys."""
-    if layout:
-        _follow_conventions(plan, layout, writer, path, has_target)
+    plan = _in_conventions_of(layout, plan, writer, path, has_target) if layout else plan.copy()
     _widen(plan, writer)
     escaped = writer.escape(plan.entries.keys())
     if not escaped:
-        return
+        return plan
     taken = {name for name in plan.entries if name not in escaped}
     namer = Namer(taken)
     entries = {}
@@ -43,19 +42,21 @@ def fit(plan: Plan, writer: Writer, path: str, layout: Layout | None, has_target
         for safe in entries
         if (dtype := plan.original_dtypes.get(plan.original_names.get(safe, safe)))
     }
+    return plan
 
 
-def _follow_conventions(plan: Plan, layout: Layout, writer: Writer, path: str, has_target: bool) -> None:
-    from converter.mapping.porting.types import fit_types
+def _in_conventions_of(layout: Layout, plan: Plan, writer: Writer, path: str, has_target: bool) -> Plan:
+    from converter.mapping.porting.types import with_loadable_types
 
     # A match has the model's own types, which its loader may not read from a file.
-    fit_types(plan, layout)
+    plan = with_loadable_types(plan, layout)
     plan.metadata_format = layout.metadata_format
     if ".h5" in writer.suffixes:
         layers = [] if has_target else plan.layers
         plan.group_attributes = layout.group_attributes(plan.entries, path, layers)
         if layers and plan.group_attributes:
             plan.notes.append(_BY_NAME)
+    return plan
 
 
 def _widen(plan: Plan, writer: Writer) -> None:

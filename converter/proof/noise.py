@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from converter.graph import FloatGraph, Op
-from converter.graph.writing import Writer
+from converter.graph.writing import OpWriter
 from converter.proof.rewriting import rewritten
 from converter.tensor import Array
 
@@ -45,7 +45,7 @@ def with_fixed_noise(graph: FloatGraph) -> FloatGraph:
 
 def _computed(op: Op) -> list[Op]:
     """The same numbers as `uniform` gives, for a shape that only a run tells."""
-    add, settings = Writer(op), op.attributes
+    add, settings = OpWriter(op), op.attributes
     shape = add("Shape", op.input(0)) if op.inputs else add("Identity", list(settings["shape"]))
     # With one more axis, a scalar has an index too.
     lengths = add("Concat", [1], shape, axis=0)

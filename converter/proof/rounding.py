@@ -11,7 +11,7 @@ import numpy as np
 
 from converter.errors import ModelError
 from converter.graph import Op, Value
-from converter.graph.writing import Writer
+from converter.graph.writing import OpWriter
 from converter.proof.outputs import errors_of
 from converter.proof.precision import FLOAT32, Precision
 from converter.proof.reference import Reference
@@ -115,7 +115,7 @@ class _Injector:
 
     def _with_noise(self, op: Op, summed: Sequence[Value], has_weights: bool, is_table: bool) -> list[Op]:
         kind, unit = op.type, self._precision.arithmetic
-        add, inputs = Writer(op), list(op.inputs)
+        add, inputs = OpWriter(op), list(op.inputs)
         summing = summing_unit(op, self._shapes.get(op.input(0)))
         # In a product the terms cancel, so its error goes by their sizes and not by the result's.
         before = summing if kind in PRODUCTS else SHORT_SUM
@@ -152,7 +152,7 @@ class _Injector:
             results[0] = add("Mul", results[0], self._around(add, row, 1, summing))
         return add.finish(results)
 
-    def _error_of_statistics(self, add: Writer, op: Op, unit: float) -> Value:
+    def _error_of_statistics(self, add: OpWriter, op: Op, unit: float) -> Value:
         """A norm's mean and variance are sums too, whose errors move all its outputs together."""
         data, scale = op.input(0), op.input(1)
         axes = tuple(range(op.attributes.get("axis", -1), 0))
@@ -170,10 +170,10 @@ class _Injector:
         error = add("Mul", add("Add", add("Mul", centred, stretch), shift), scale)
         return add("Reshape", error, add("Shape", op.input(0)))
 
-    def _noisy(self, add: Writer, value: Value, unit: float) -> Value:
+    def _noisy(self, add: OpWriter, value: Value, unit: float) -> Value:
         return add("Mul", value, self._around(add, value, 1, unit)) if unit else value
 
-    def _around(self, add: Writer, like: Value, centre: float, unit: float) -> Value:
+    def _around(self, add: OpWriter, like: Value, centre: float, unit: float) -> Value:
         self._seeds += 1
         # Seeds that are close give streams that are alike.
         seed = float(self._seeds * 2654435761 % 16777213 + 1)

@@ -9,8 +9,7 @@ import numpy as np
 
 from converter.errors import ConfigError, ConversionError, ModelError
 from converter.graph import Value, build_graph
-from converter.layers import Layer, find_layers
-from converter.layers.kinds import Found
+from converter.layers import Layer, LayerUse, find_layers
 from converter.layers.layer import CONVS
 from converter.lockstep.porting import changed_tensors
 from converter.mapping.layout import Layout
@@ -88,7 +87,7 @@ def calibrate_stated(
         raise ConfigError("to calibrate batch norms, give your model's epsilon with --batchnorm-epsilon")
     network = find_layers(model)
     uses = {use.layer.nodes[0]: use for use in network.uses if use.layer.top_level}
-    places: list[tuple[Norm, Found, Value]] = []
+    places: list[tuple[Norm, LayerUse, Value]] = []
     for norm in norms:
         layer = norm.host or norm.layer
         if layer and (use := uses.get(layer.nodes[0])) and "activation" not in layer.attributes:
@@ -121,7 +120,7 @@ def _runnable(reference: Reference, batch: dict[str, Array]) -> Iterator[dict[st
         yield batch
 
 
-def _in_ported_order(values: Array, norm: Norm, use: Found) -> Array:
+def _in_ported_order(values: Array, norm: Norm, use: LayerUse) -> Array:
     """A channels-last port may have reordered the features, as it did the layer's own tensor."""
     layer, role = (norm.host, "weight") if norm.host else (norm.layer, "bias")
     if layer is None or layer.kind in CONVS or role not in layer.tensors:

@@ -12,8 +12,8 @@ from converter.generation.lowering.call import MOST_NUMBERS, as_array, computed_
 from converter.generation.primitives import shaping
 from converter.generation.program import Var
 from converter.graph import FloatGraph, Op, Value, tied_copies
+from converter.layers import Network
 from converter.layers.entries import recipe
-from converter.layers.finding import Network
 from converter.layers.leftovers import MASKED_BELOW
 from converter.layers.names import own_name
 from converter.reader import Model

@@ -18,8 +18,7 @@ from converter.generation.program import Body, MixedBatchError, PinnedBatchError
 from converter.generation.sizes import Atom, Size, Sym
 from converter.graph import MALFORMED, FloatGraph, Op
 from converter.graph.values import Dim
-from converter.layers.finding import Network
-from converter.layers.names import BY_NODE
+from converter.layers import NamedBy, Network
 from converter.reader import Model, ValueInfo
 from converter.text import counted
 
@@ -33,7 +32,9 @@ _SIDES = ("depth", "height", "width")
 def lower(model: Model, network: Network, frees_batch: bool = True) -> Body:
     """Raises ConversionError, with every operation that cannot be written."""
     graph, constants = network.graph, Constants(model, network)
-    names = {op: use.layer.name for use in network.uses if use.layer.named_by != BY_NODE for op in use.ops}
+    names = {
+        op: use.layer.name for use in network.uses if use.layer.named_by is not NamedBy.NODE for op in use.ops
+    }
     unknown_ops = {op: "" for op in graph.ops if op.domain or op.type not in _KNOWN}
 
     def attempt(inputs: Sequence[ValueInfo], batch_axes: Mapping[int, int]) -> Body:

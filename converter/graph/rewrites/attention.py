@@ -7,32 +7,32 @@ from itertools import accumulate
 
 from converter.graph.dims import known
 from converter.graph.values import ABSENT, Op, Value
-from converter.graph.writing import BOOL, FLOAT, INT32, INT64, Results, Rewrite, Writer
+from converter.graph.writing import BOOL, FLOAT, INT32, INT64, OpWriter, Results, Rewrite
 from converter.tensor import steps
 
 HIDDEN = -3.4028234663852886e38
 _MASK_FILTER = -10000.0
 
 
-def as_heads(write: Writer, data: Value, heads: int) -> Value:
+def as_heads(write: OpWriter, data: Value, heads: int) -> Value:
     return write("Transpose", write("Reshape", data, [0, 0, heads, -1]), perm=(0, 2, 1, 3))
 
 
-def scores_of(write: Writer, op: Op, query: Value, key: Value) -> Value:
+def scores_of(write: OpWriter, op: Op, query: Value, key: Value) -> Value:
     product = write("MatMul", query, write("Transpose", key, perm=(0, 1, 3, 2)))
     if scale := op.attributes.get("scale"):
         return write("Mul", product, float(scale))
     return write("Div", product, write("Sqrt", write("Cast", write.length(query, 3), to=FLOAT)))
 
 
-def mixed(write: Writer, weights: Value, value: Value) -> Value:
+def mixed(write: OpWriter, weights: Value, value: Value) -> Value:
     return write(
         "Reshape", write("Transpose", write("MatMul", weights, value), perm=(0, 2, 1, 3)), [0, 0, -1]
     )
 
 
 def _attend(
-    write: Writer, op: Op, heads: Sequence[Value], past: Sequence[Value], mask: Value, bias: Value
+    write: OpWriter, op: Op, heads: Sequence[Value], past: Sequence[Value], mask: Value, bias: Value
 ) -> tuple[Value, Value, Value]:
     """The result, and the keys and values with their past."""
     query, key, value = heads
@@ -52,7 +52,7 @@ def _attend(
     return mixed(write, write("Softmax", scores, axis=-1), value), key, value
 
 
-def _visible(write: Writer, mask: Value, key: Value) -> Value:
+def _visible(write: OpWriter, mask: Value, key: Value) -> Value:
     """A mask is 0 or 1 for each key, or holds the sequences' ends, and perhaps then their starts."""
     rank = len(known(mask))
     if rank > 1:
@@ -83,7 +83,7 @@ def _sizes(op: Op, total: object) -> Sequence[int]:
     return (total // 3,) * 3
 
 
-def projected_attention(write: Writer, op: Op, inputs: Sequence[Value]) -> Results:
+def projected_attention(write: OpWriter, op: Op, inputs: Sequence[Value]) -> Results:
     """`inputs` are those of the Attention operator, with the weight in any form that has its shape."""
     data, weight, bias, mask, past, added = [*inputs, *[ABSENT] * 6][:6]
     sizes = _sizes(op, known(op.input(1))[1])
@@ -100,7 +100,7 @@ def projected_attention(write: Writer, op: Op, inputs: Sequence[Value]) -> Resul
 
 
 def _without_weights(
-    write: Writer, op: Op, op_type: str, packed: Value, size: int, rest: Sequence[Value]
+    write: OpWriter, op: Op, op_type: str, packed: Value, size: int, rest: Sequence[Value]
 ) -> Results:
     """A rare form stays the runtime's own operator, with a projection that changes nothing."""
     identity = write("EyeLike", write("ConstantOfShape", [size, size]))
@@ -111,7 +111,7 @@ def _has_weights(op: Op) -> bool:
     return op.input(1).made_by("EyeLike") is None
 
 
-def _biased(write: Writer, op: Op) -> list[Value]:
+def _biased(write: OpWriter, op: Op) -> list[Value]:
     """The query, key and value, each with its part of the packed bias. Cached heads have theirs already."""
     parts, bias = [op.input(at) for at in range(3)], op.input(3)
     if not all(parts):
@@ -129,7 +129,7 @@ def _biased(write: Writer, op: Op) -> list[Value]:
     return parts
 
 
-def _multi_head(write: Writer, op: Op) -> Results:
+def _multi_head(write: OpWriter, op: Op) -> Results:
     parts, mask = _biased(write, op), op.input(4)
     if op.input(8) or write.needs(3) or not _is_plain(op, mask):
         return write.kept(op.type, *parts, ABSENT, *op.inputs[4:]) if op.input(3) else None
@@ -137,7 +137,7 @@ def _multi_head(write: Writer, op: Op) -> Results:
     return _attend(write, op, heads, (op.input(6), op.input(7)), mask, op.input(5))
 
 
-def _within_sequences(write: Writer, op: Op, parts: Sequence[Value], starts: Value) -> Value:
+def _within_sequences(write: OpWriter, op: Op, parts: Sequence[Value], starts: Value) -> Value:
     """Attention among tokens that lie end to end, where `starts` says where each sequence begins."""
     query, key, value = (
         as_heads(write, write("Unsqueeze", part, axes=(0,)), op.attributes["num_heads"]) for part in parts
@@ -150,7 +150,7 @@ def _within_sequences(write: Writer, op: Op, parts: Sequence[Value], starts: Val
     return write("Squeeze", mixed(write, weights, value), axes=(0,))
 
 
-def _packed(write: Writer, op: Op) -> Results:
+def _packed(write: OpWriter, op: Op) -> Results:
     if not _has_weights(op):
         return None
     sizes = _sizes(op, known(op.input(1))[1])
@@ -160,14 +160,14 @@ def _packed(write: Writer, op: Op) -> Results:
     return _within_sequences(write, op, write.several(3, "Split", packed, axis=-1, split=sizes), op.input(4))
 
 
-def _packed_multi_head(write: Writer, op: Op) -> Results:
+def _packed_multi_head(write: OpWriter, op: Op) -> Results:
     parts = _biased(write, op)
     if op.input(6):
         return write.kept(op.type, *parts, ABSENT, *op.inputs[4:]) if op.input(3) else None
     return _within_sequences(write, op, parts, op.input(5))
 
 
-def _remove_padding(write: Writer, op: Op) -> Results:
+def _remove_padding(write: OpWriter, op: Op) -> Results:
     """The real tokens end to end; where each of them, and then each of the others, was; and the bounds."""
     data, lengths = op.inputs
     ends = write("Unsqueeze", write("Cast", lengths, to=INT64), axes=(1,))
@@ -180,7 +180,7 @@ def _remove_padding(write: Writer, op: Op) -> Results:
     return tokens, write("Cast", places, to=INT32), starts, write("ReduceMax", lengths)
 
 
-def _restore_padding(write: Writer, op: Op) -> Results:
+def _restore_padding(write: OpWriter, op: Op) -> Results:
     tokens, places = op.inputs
     order = write("Reshape", write("Cast", places, to=INT64), [-1])
     missing = write("Unsqueeze", write("Sub", write.length(order, 0), write.length(tokens, 0)), axes=(0,))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from converter.graph.rewrites.fused import silu
 from converter.graph.values import ABSENT, Op, Value
-from converter.graph.writing import Results, Rewrite, Writer
+from converter.graph.writing import OpWriter, Results, Rewrite
 from converter.tensor import DTYPES, Entry, steps
 from converter.tensor.quantised import Scheme, decode, dequantize, unpack
 
@@ -45,14 +45,14 @@ def _rows(op: Op, codes: Value, scale: Value, zero_point: Value, rows: int, colu
     return dequantize(matrix, Scheme(scale.weight, zeros, 1, block_size, None, bits, columns))
 
 
-def _linear(write: Writer, data: Value, codes: Value, weight: Entry, bias: Value) -> Value:
+def _linear(write: OpWriter, data: Value, codes: Value, weight: Entry, bias: Value) -> Value:
     """`weight` is [out, in]."""
     return write.plus(
         write("MatMul", data, write("Transpose", write.float_form(codes, weight), perm=(1, 0))), bias
     )
 
 
-def _nbits(write: Writer, op: Op) -> Results:
+def _nbits(write: OpWriter, op: Op) -> Results:
     stated = op.attributes
     if op.input(4) or stated.get("weight_prepacked"):
         raise ValueError("its blocks are reordered (g_idx) or prepacked")
@@ -61,7 +61,7 @@ def _nbits(write: Writer, op: Op) -> Results:
     return _linear(write, op.input(0), op.input(1), weight, op.input(5))
 
 
-def _projections(write: Writer, op: Op, sizes: list[int], epsilon: float) -> tuple[list[Value], Value]:
+def _projections(write: OpWriter, op: Op, sizes: list[int], epsilon: float) -> tuple[list[Value], Value]:
     """Several products of one input, perhaps with a residual sum and a norm before them; and that sum."""
     data = total = write.plus(op.input(0), op.input(1))
     if op.input(2):
@@ -73,19 +73,19 @@ def _projections(write: Writer, op: Op, sizes: list[int], epsilon: float) -> tup
     return results, total
 
 
-def _qkv(write: Writer, op: Op) -> Results:
+def _qkv(write: OpWriter, op: Op) -> Results:
     results, total = _projections(write, op, [op.attributes[size] for size in ("Nq", "Nkv", "Nkv")], 1e-6)
     return *results, total
 
 
-def _mlp(write: Writer, op: Op) -> Results:
+def _mlp(write: OpWriter, op: Op) -> Results:
     if op.attributes["activation"].lower() != "silu":
         raise ValueError(f"its activation is {op.attributes['activation']!r}")
     (gate, up), total = _projections(write, op, [op.attributes["N"]] * 2, 1e-5)
     return write("Mul", silu(write, gate), up), total
 
 
-def _bnb4(write: Writer, op: Op) -> Results:
+def _bnb4(write: OpWriter, op: Op) -> Results:
     """The blocks run on from row to row, and each byte has its first code in the high bits."""
     stated, codes, largest = op.attributes, op.input(1).weight, op.input(2).weight
     rows, columns = stated["N"], stated["K"]
@@ -103,7 +103,7 @@ def _bnb4(write: Writer, op: Op) -> Results:
     return write("MatMul", op.input(0), write.float_form(op.input(1), weight))
 
 
-def _fp4(write: Writer, op: Op) -> Results:
+def _fp4(write: OpWriter, op: Op) -> Results:
     codes, scales = op.input(1).weight, op.input(2).weight
     levels = decode(unpack(codes, 4, 2 * codes.tensor.shape[1]), _E2M1)
     scale = steps.scale(decode(scales, _E4M3), op.input(3).weight).labelled("", scales)
@@ -111,13 +111,13 @@ def _fp4(write: Writer, op: Op) -> Results:
     return _linear(write, op.input(0), op.input(1), weight.labelled("dequantize", codes), op.input(5))
 
 
-def _fp8(write: Writer, op: Op) -> Results:
+def _fp8(write: OpWriter, op: Op) -> Results:
     write.rounds = bool(op.input(3))
     scheme = Scheme(op.input(2).weight, None, 1, op.attributes.get("block_size", _DEFAULT_BLOCK_SIZE))
     return _linear(write, op.input(0), op.input(1), dequantize(op.input(1).weight, scheme), op.input(4))
 
 
-def _gather(write: Writer, op: Op) -> Results:
+def _gather(write: OpWriter, op: Op) -> Results:
     codes, scale, zero_point, stated = op.input(0), op.input(2), op.input(3), op.attributes
     if codes.weight.tensor.dtype == "uint8":
         rows, width = codes.weight.tensor.shape

@@ -5,12 +5,12 @@ from __future__ import annotations
 from converter.graph.dims import known
 from converter.graph.rewrites.fused import silu
 from converter.graph.values import Op, Value
-from converter.graph.writing import Results, Rewrite, Writer
+from converter.graph.writing import OpWriter, Results, Rewrite
 
 _END = 1 << 62
 
 
-def _mixture(write: Writer, op: Op) -> Results:
+def _mixture(write: OpWriter, op: Op) -> Results:
     data, stated = op.input(0), op.attributes
     if stated.get("use_sparse_mixer") or stated.get("swiglu_limit_after_activation"):
         raise ValueError("its routing or its activation is of a rare kind")
@@ -31,7 +31,7 @@ def _mixture(write: Writer, op: Op) -> Results:
     return write("Reshape", total, write("Shape", data))
 
 
-def _shares(write: Writer, op: Op) -> Value:
+def _shares(write: OpWriter, op: Op) -> Value:
     """For each token and expert."""
     every = write("Softmax", op.input(1), axis=-1)
     chosen, indices = write.several(2, "TopK", every, [op.attributes.get("k", 1)])
@@ -40,7 +40,7 @@ def _shares(write: Writer, op: Op) -> Value:
     return write("ScatterElements", write("Sub", every, every), indices, chosen, axis=1)
 
 
-def _activated(write: Writer, op: Op, gate: Value, linear: Value) -> Value:
+def _activated(write: OpWriter, op: Op, gate: Value, linear: Value) -> Value:
     stated = op.attributes
     kind = stated.get("activation_type", "relu")
     if kind != "swiglu":

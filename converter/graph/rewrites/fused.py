@@ -7,7 +7,7 @@ from typing import Any
 
 from converter.graph.dims import known
 from converter.graph.values import ABSENT, Op, Value
-from converter.graph.writing import INT32, Results, Rewrite, Writer
+from converter.graph.writing import INT32, OpWriter, Results, Rewrite
 
 _PARAMETERS = {
     "HardSigmoid": ("alpha", "beta"),
@@ -25,17 +25,17 @@ def without(op: Op, *prefixes: str) -> dict[str, Any]:
     return {name: value for name, value in op.attributes.items() if not name.startswith(prefixes)}
 
 
-def silu(write: Writer, data: Value, alpha: float = 1.0) -> Value:
+def silu(write: OpWriter, data: Value, alpha: float = 1.0) -> Value:
     return write("Mul", data, write("Sigmoid", data if alpha == 1 else write("Mul", data, float(alpha))))
 
 
-def channels_last(write: Writer, data: Value, rank: int, inner: Callable[[Value], Value]) -> Value:
+def channels_last(write: OpWriter, data: Value, rank: int, inner: Callable[[Value], Value]) -> Value:
     """Applies `inner`, which wants the channels first, to data that has them last."""
     result = inner(write("Transpose", data, perm=(0, rank - 1, *range(1, rank - 1))))
     return write("Transpose", result, perm=(0, *range(2, rank), 1))
 
 
-def _activated(write: Writer, op: Op, data: Value) -> Value:
+def _activated(write: OpWriter, op: Op, data: Value) -> Value:
     stated = op.attributes
     if not (name := stated.get("activation")):
         return data
@@ -49,12 +49,12 @@ def _activated(write: Writer, op: Op, data: Value) -> Value:
     return write(name, data, **settings)
 
 
-def _conv(write: Writer, op: Op) -> Results:
+def _conv(write: OpWriter, op: Op) -> Results:
     result = write("Conv", *op.inputs[:3], **without(op, "activation"))
     return _activated(write, op, write.plus(result, op.input(3)))
 
 
-def _nhwc_conv(write: Writer, op: Op) -> Results:
+def _nhwc_conv(write: OpWriter, op: Op) -> Results:
     weight, rank = op.input(1), len(known(op.input(1)))
     # The CUDA operator has its weight's channels last too. The fused one is the CPU's, and has not.
     if op.type == "NhwcConv":
@@ -66,16 +66,16 @@ def _nhwc_conv(write: Writer, op: Op) -> Results:
     return _activated(write, op, write.plus(result, op.input(3)))
 
 
-def _nhwc_pool(write: Writer, op: Op) -> Results:
+def _nhwc_pool(write: OpWriter, op: Op) -> Results:
     rank = len(op.attributes["kernel_shape"]) + 2
     return channels_last(write, op.input(0), rank, lambda data: write("MaxPool", data, **op.attributes))
 
 
-def _gemm(write: Writer, op: Op) -> Results:
+def _gemm(write: OpWriter, op: Op) -> Results:
     return _activated(write, op, write("Gemm", *op.inputs, **without(op, "activation")))
 
 
-def _matmul(write: Writer, op: Op) -> Results:
+def _matmul(write: OpWriter, op: Op) -> Results:
     stated, operands = op.attributes, []
     for value, side in zip(op.inputs, "AB", strict=True):
         if stated.get(f"transBatch{side}"):
@@ -97,21 +97,21 @@ def _matmul(write: Writer, op: Op) -> Results:
     return _activated(write, op, product if alpha == 1 or weights else write("Mul", product, alpha))
 
 
-def _gelu(write: Writer, op: Op) -> Results:
+def _gelu(write: OpWriter, op: Op) -> Results:
     stated = {"approximate": "tanh"} if op.type == "FastGelu" else {}
     return write("Gelu", write.plus(op.input(0), op.input(1)), **stated)
 
 
-def _gemm_gelu(write: Writer, op: Op) -> Results:
+def _gemm_gelu(write: OpWriter, op: Op) -> Results:
     return write("Gelu", write.plus(write("MatMul", *op.inputs[:2]), op.input(2)), approximate="tanh")
 
 
-def _split_gelu(write: Writer, op: Op) -> Results:
+def _split_gelu(write: OpWriter, op: Op) -> Results:
     data, gate = write.several(2, "Split", write.plus(*op.inputs), axis=-1)
     return write("Mul", data, write("Gelu", gate))
 
 
-def _skip_sum(write: Writer, data: Value, skip: Value, bias: Value) -> Value:
+def _skip_sum(write: OpWriter, data: Value, skip: Value, bias: Value) -> Value:
     """The bias belongs to the summand that comes straight from a product."""
     if bias and _lacks_bias(skip) and not _lacks_bias(data):
         return write("Add", data, write("Add", skip, bias))
@@ -124,7 +124,7 @@ def _lacks_bias(value: Value) -> bool:
     return product is not None and not product.input(2) and value.sole_reader() is not None
 
 
-def _skip_norm(write: Writer, op: Op) -> Results:
+def _skip_norm(write: OpWriter, op: Op) -> Results:
     is_rms = op.type == "SkipSimplifiedLayerNormalization"
     weights, bias = (op.inputs[2:3], op.input(3)) if is_rms else (op.inputs[2:4], op.input(4))
     total = _skip_sum(write, op.input(0), op.input(1), bias)
@@ -133,7 +133,7 @@ def _skip_norm(write: Writer, op: Op) -> Results:
     return result, ABSENT, ABSENT, total
 
 
-def embed_and_norm(write: Writer, op: Op, weights: Sequence[Value], positions: Value) -> Results:
+def embed_and_norm(write: OpWriter, op: Op, weights: Sequence[Value], positions: Value) -> Results:
     """`weights` are BERT's word, position and segment tables, and the scale and the bias of its norm."""
     tokens, segments, mask = op.input(0), op.input(1), op.input(7)
     positions = positions or write.count(write.length(tokens, 1))
@@ -149,7 +149,7 @@ def embed_and_norm(write: Writer, op: Op, weights: Sequence[Value], positions: V
     return result, write("Cast", lengths, to=INT32), total
 
 
-def _group_norm(write: Writer, op: Op) -> Results:
+def _group_norm(write: OpWriter, op: Op) -> Results:
     stated, is_last = op.attributes, op.attributes.get("channels_last", 1)
     total, skip, bias = op.input(0), op.input(3), op.input(4)
     if skip and len(known(skip)) == 2:
@@ -166,7 +166,7 @@ def _group_norm(write: Writer, op: Op) -> Results:
     return silu(write, result) if stated.get("activation") else result, total
 
 
-def _standard(write: Writer, op: Op) -> Results:
+def _standard(write: OpWriter, op: Op) -> Results:
     return write(op.type, *op.inputs, **op.attributes)
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from converter.graph.dims import known
 from converter.graph.rewrites.attention import HIDDEN, as_heads, mixed, scores_of
 from converter.graph.values import Op, Value
-from converter.graph.writing import FLOAT, INT64, Results, Rewrite, Writer
+from converter.graph.writing import FLOAT, INT64, OpWriter, Results, Rewrite
 
 _END = 1 << 62
 _NORM_EPSILON = 1e-6
 
 
 def _turned(
-    write: Writer, heads: Value, positions: Value, cos: Value, sin: Value, interleaved: bool
+    write: OpWriter, heads: Value, positions: Value, cos: Value, sin: Value, interleaved: bool
 ) -> Value:
     """Rotates as many features of each head as the tables cover. `positions` is [batch or 1, position]."""
     cos, sin = (write("Unsqueeze", write("Gather", table, positions), axes=(1,)) for table in (cos, sin))
@@ -34,7 +34,7 @@ def _turned(
     return result
 
 
-def _rotary(write: Writer, op: Op) -> Results:
+def _rotary(write: OpWriter, op: Op) -> Results:
     data, positions, cos, sin = op.inputs
     stated, rank = op.attributes, len(known(data))
     if stated.get("is_packed_batching") or rank not in (3, 4):
@@ -64,7 +64,7 @@ def _rotary(write: Writer, op: Op) -> Results:
     )
 
 
-def _grouped(write: Writer, op: Op) -> Results:
+def _grouped(write: OpWriter, op: Op) -> Results:
     stated = op.attributes
     is_quantised = {stated.get("k_quant_type", "NONE"), stated.get("v_quant_type", "NONE")} != {"NONE"}
     if is_quantised or op.input(16) or write.needs(3) or stated.get("sliding_window_cache"):
@@ -90,7 +90,7 @@ def _grouped(write: Writer, op: Op) -> Results:
     return mixed(write, _softmax(write, op, scores), value), *present
 
 
-def _heads(write: Writer, op: Op) -> list[Value]:
+def _heads(write: OpWriter, op: Op) -> list[Value]:
     stated = op.attributes
     counts = stated["num_heads"], stated["kv_num_heads"], stated["kv_num_heads"]
     if op.input(1):
@@ -104,7 +104,7 @@ def _heads(write: Writer, op: Op) -> list[Value]:
     return heads
 
 
-def _cached(write: Writer, past: Value, new: Value, starts: Value, total: Value) -> Value:
+def _cached(write: OpWriter, past: Value, new: Value, starts: Value, total: Value) -> Value:
     """The cache with the new positions written in from `starts`, and zeros behind them."""
     if not past:
         return new
@@ -123,7 +123,7 @@ def _cached(write: Writer, past: Value, new: Value, starts: Value, total: Value)
     return write("Transpose", write("Where", is_used, rows, 0.0), perm=(0, 2, 1, 3))
 
 
-def _for_each_head(write: Writer, op: Op, cache: Value, total: Value) -> Value:
+def _for_each_head(write: OpWriter, op: Op, cache: Value, total: Value) -> Value:
     heads, shared = op.attributes["num_heads"], op.attributes["kv_num_heads"]
     used = write("Slice", cache, [0], write("Unsqueeze", total, axes=(0,)), [2])
     return (
@@ -133,7 +133,7 @@ def _for_each_head(write: Writer, op: Op, cache: Value, total: Value) -> Value:
     )
 
 
-def _visible(write: Writer, op: Op, positions: Value, ends: Value, total: Value) -> Value:
+def _visible(write: OpWriter, op: Op, positions: Value, ends: Value, total: Value) -> Value:
     slots = write.count(total)
     visible = write("Less", slots, write("Unsqueeze", ends, axes=(2, 3)))
     if op.attributes.get("causal", 1):
@@ -144,7 +144,7 @@ def _visible(write: Writer, op: Op, positions: Value, ends: Value, total: Value)
     return visible
 
 
-def _softmax(write: Writer, op: Op, scores: Value) -> Value:
+def _softmax(write: OpWriter, op: Op, scores: Value) -> Value:
     """A sink is one more score for each head, whose share goes to no value."""
     if not op.input(11) and op.attributes.get("smooth_softmax") != 1:
         return write("Softmax", scores, axis=-1)

@@ -8,13 +8,13 @@ from converter.graph.editing import Editor
 from converter.graph.op_types import MOVED_INPUTS
 from converter.graph.rewrites.quantised import floats_of
 from converter.graph.values import ABSENT, Op, Value
-from converter.graph.writing import FLOAT, Results, Writer
+from converter.graph.writing import FLOAT, OpWriter, Results
 from converter.tensor import steps
 
 _MOST_USES = 64
 
 
-def _integer(write: Writer, op: Op, editor: Editor) -> Results:
+def _integer(write: OpWriter, op: Op, editor: Editor) -> Results:
     """The sum of products is cast, and multiplied by the product of both operands' scales."""
     found = op.output.sole_reader({"Cast"})
     if not found or found[0].type != "Mul":
@@ -79,7 +79,7 @@ def _varying_axis(constant: Value) -> int | None:
     return axes[0] if len(axes) == 1 else None
 
 
-def _spelled_out(write: Writer, op: Op, editor: Editor) -> Results:
+def _spelled_out(write: OpWriter, op: Op, editor: Editor) -> Results:
     """A lookup or a product of codes that are merely cast, with a Mul behind it, and for a lookup a Sub."""
     at = 0 if op.type == "Gather" else 1
     codes = op.input(at)
@@ -113,7 +113,7 @@ def _spelled_out(write: Writer, op: Op, editor: Editor) -> Results:
     return write(op.type, *inputs, **op.attributes)
 
 
-def _by_column(write: Writer, lookup: Op, meaning: Op, editor: Editor) -> Results:
+def _by_column(write: OpWriter, lookup: Op, meaning: Op, editor: Editor) -> Results:
     """Rows that are dequantised with a scale for each column. One scale in all is `activations`' to move."""
     last_axes = (-1, rank) if (rank := lookup.input(1).rank) is not None else (-1,)
     scale, stated = meaning.input(1), meaning.attributes
@@ -127,7 +127,7 @@ def _by_column(write: Writer, lookup: Op, meaning: Op, editor: Editor) -> Result
 
 
 INTEGER_PRODUCTS = (("", "MatMulInteger"), ("", "ConvInteger"))
-LATE_SCALES: dict[tuple[str, str], Callable[[Writer, Op, Editor], Results]] = {
+LATE_SCALES: dict[tuple[str, str], Callable[[OpWriter, Op, Editor], Results]] = {
     **dict.fromkeys(INTEGER_PRODUCTS, _integer),
     **{("", op_type): _spelled_out for op_type in ("Gather", "MatMul", "Gemm")},
 }

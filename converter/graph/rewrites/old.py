@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from converter.graph.dims import known
 from converter.graph.values import Op, Value
-from converter.graph.writing import Results, Rewrite, Writer, floats
+from converter.graph.writing import OpWriter, Results, Rewrite, floats
 
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Less", "Greater")
 _TYPE_CODES = {
@@ -19,14 +19,14 @@ _TYPE_CODES = {
 }
 
 
-def _aligned(write: Writer, operand: Value, axis: int, rank: int) -> Value:
+def _aligned(write: OpWriter, operand: Value, axis: int, rank: int) -> Value:
     """An operand whose first axis is to meet `axis` of data with this rank."""
     own = len(known(operand))
     missing = rank - range(rank)[axis] - own
     return write("Unsqueeze", operand, axes=tuple(range(own, own + missing))) if own and missing else operand
 
 
-def _broadcast(write: Writer, op: Op) -> Results:
+def _broadcast(write: OpWriter, op: Op) -> Results:
     """Until opset 7, `axis` said where the second operand starts."""
     if op.opset >= 7 or "axis" not in op.attributes:
         return None
@@ -36,7 +36,7 @@ def _broadcast(write: Writer, op: Op) -> Results:
     return write(op.type, data, operand)
 
 
-def _prelu(write: Writer, op: Op) -> Results:
+def _prelu(write: OpWriter, op: Op) -> Results:
     """Until opset 7, a vector meant the channels. MXNet's exports go on meaning that."""
     data, slope = op.input(0), op.input(1)
     shape = data.shape or ()
@@ -46,7 +46,7 @@ def _prelu(write: Writer, op: Op) -> Results:
     return write("PRelu", data, _aligned(write, slope, 1, len(shape)))
 
 
-def _batch_norm(write: Writer, op: Op) -> Results:
+def _batch_norm(write: OpWriter, op: Op) -> Results:
     """With `spatial=0` each position may have statistics of its own. Further outputs once meant training."""
     stated = dict(op.attributes)
     has_more_outputs = op.opset < 14 and len(op.outputs) > 1 and "training_mode" not in stated
@@ -64,38 +64,38 @@ def _batch_norm(write: Writer, op: Op) -> Results:
     return write("Reshape", write(op.type, write("Flatten", data), *vectors, **stated), write("Shape", data))
 
 
-def _cast(write: Writer, op: Op) -> Results:
+def _cast(write: OpWriter, op: Op) -> Results:
     to = op.attributes.get("to")
     return write("Cast", op.input(0), to=_TYPE_CODES[to]) if isinstance(to, str) else None
 
 
-def _concat(write: Writer, op: Op) -> Results:
+def _concat(write: OpWriter, op: Op) -> Results:
     return None if op.opset >= 4 or "axis" in op.attributes else write("Concat", *op.inputs, axis=1)
 
 
-def _scaled(write: Writer, op: Op) -> Value:
+def _scaled(write: OpWriter, op: Op) -> Value:
     return write("Mul", op.input(0), float(op.attributes.get("scale", 1)))
 
 
-def _image_scaler(write: Writer, op: Op) -> Results:
+def _image_scaler(write: OpWriter, op: Op) -> Results:
     bias = op.attributes.get("bias") or [0.0]
     return write("Add", _scaled(write, op), write("Reshape", floats(bias), [-1, 1, 1]))
 
 
-def _affine(write: Writer, op: Op) -> Results:
+def _affine(write: OpWriter, op: Op) -> Results:
     alpha, beta = op.attributes.get("alpha", 1.0), op.attributes.get("beta", 0.0)
     return write("Add", write("Mul", op.input(0), float(alpha)), float(beta))
 
 
 def _stretched(op_type: str) -> Rewrite:
-    def rewrite(write: Writer, op: Op) -> Results:
+    def rewrite(write: OpWriter, op: Op) -> Results:
         inner = write(op_type, write("Mul", op.input(0), float(op.attributes["beta"])))
         return write("Mul", inner, float(op.attributes["alpha"]))
 
     return rewrite
 
 
-def _crop(write: Writer, op: Op) -> Results:
+def _crop(write: OpWriter, op: Op) -> Results:
     left, top, right, bottom = op.attributes["border"]
     if size := op.attributes.get("scale"):
         ends = [top + size[0], left + size[1]]
@@ -104,7 +104,7 @@ def _crop(write: Writer, op: Op) -> Results:
     return write("Slice", op.input(0), [top, left], ends, [2, 3])
 
 
-def _rms_norm(write: Writer, op: Op) -> Results:
+def _rms_norm(write: OpWriter, op: Op) -> Results:
     stated = {name: op.attributes[name] for name in ("axis", "epsilon") if name in op.attributes}
     return write("RMSNormalization", *op.inputs, **stated)
 

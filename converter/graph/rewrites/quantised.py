@@ -11,22 +11,22 @@ from converter.graph.dims import known
 from converter.graph.rewrites.attention import projected_attention
 from converter.graph.rewrites.fused import channels_last, embed_and_norm, without
 from converter.graph.values import ABSENT, Op, Value
-from converter.graph.writing import Results, Rewrite, Writer
+from converter.graph.writing import OpWriter, Results, Rewrite
 from converter.tensor import steps
 from converter.tensor.quantised import Scheme, dequantize
 
 
-def floats_of(write: Writer, codes: Value, scale: Value, zero_point: Value, axis: int = 0) -> Value:
+def floats_of(write: OpWriter, codes: Value, scale: Value, zero_point: Value, axis: int = 0) -> Value:
     """`axis` is the one along which the scale may vary."""
     return codes and write("DequantizeLinear", codes, scale, zero_point, axis=axis)
 
 
-def _read(write: Writer, op: Op, at: int, axis: int = 0) -> Value:
+def _read(write: OpWriter, op: Op, at: int, axis: int = 0) -> Value:
     """An input that its scale and its zero point follow."""
     return floats_of(write, op.input(at), op.input(at + 1), op.input(at + 2), axis)
 
 
-def _written(write: Writer, op: Op, at: int, result: Value) -> Value:
+def _written(write: OpWriter, op: Op, at: int, result: Value) -> Value:
     """The result as codes, by the scale at this position and the zero point after it."""
     if not op.input(at):
         return result
@@ -37,7 +37,7 @@ def _written(write: Writer, op: Op, at: int, result: Value) -> Value:
     return write("QuantizeLinear", result, op.input(at), zero)
 
 
-def _bias(write: Writer, bias: Value, input_scale: Value, weight_scale: Value) -> Value:
+def _bias(write: OpWriter, bias: Value, input_scale: Value, weight_scale: Value) -> Value:
     """An integer bias is in units of the two scales' product."""
     if not bias:
         return ABSENT
@@ -47,12 +47,12 @@ def _bias(write: Writer, bias: Value, input_scale: Value, weight_scale: Value) -
     return floats_of(write, bias, Value("", scale), ABSENT, -1)
 
 
-def _on_map(write: Writer, op: Op, rank: Callable[[], int], inner: Callable[[Value], Value]) -> Value:
+def _on_map(write: OpWriter, op: Op, rank: Callable[[], int], inner: Callable[[Value], Value]) -> Value:
     data = _read(write, op, 0)
     return channels_last(write, data, rank(), inner) if op.attributes.get("channels_last") else inner(data)
 
 
-def _conv(write: Writer, op: Op) -> Results:
+def _conv(write: OpWriter, op: Op) -> Results:
     weights = _read(write, op, 3), _bias(write, op.input(8), op.input(1), op.input(4))
     stated = without(op, "channels_last")
     result = _on_map(
@@ -61,7 +61,7 @@ def _conv(write: Writer, op: Op) -> Results:
     return _written(write, op, 6, result)
 
 
-def _pool(write: Writer, op: Op) -> Results:
+def _pool(write: OpWriter, op: Op) -> Results:
     stated = without(op, "channels_last")
 
     def rank() -> int:
@@ -71,24 +71,24 @@ def _pool(write: Writer, op: Op) -> Results:
     return _written(write, op, 3, result)
 
 
-def _matmul(write: Writer, op: Op) -> Results:
+def _matmul(write: OpWriter, op: Op) -> Results:
     return _written(write, op, 6, write("MatMul", _read(write, op, 0, -2), _read(write, op, 3, -1)))
 
 
-def _gemm(write: Writer, op: Op) -> Results:
+def _gemm(write: OpWriter, op: Op) -> Results:
     stated = {**op.attributes, "beta": op.attributes.get("alpha", 1.0)}
     operands = _read(write, op, 0), _read(write, op, 3, 0 if stated.get("transB") else 1)
     bias = _bias(write, op.input(6), op.input(1), op.input(4))
     return _written(write, op, 7, write("Gemm", *operands, bias, **stated))
 
 
-def _unary(write: Writer, op: Op) -> Results:
+def _unary(write: OpWriter, op: Op) -> Results:
     return _written(
         write, op, 3, write(op.type.removeprefix("QLinear"), _read(write, op, 0), **op.attributes)
     )
 
 
-def _softmax(write: Writer, op: Op) -> Results:
+def _softmax(write: OpWriter, op: Op) -> Results:
     data, axis = _read(write, op, 0), op.attributes.get("axis", -1)
     if axis == -1:
         return _written(write, op, 3, write("Softmax", data, axis=-1))
@@ -100,39 +100,39 @@ def _softmax(write: Writer, op: Op) -> Results:
     return _written(write, op, 3, result)
 
 
-def _binary(write: Writer, op: Op) -> Results:
+def _binary(write: OpWriter, op: Op) -> Results:
     return _written(
         write, op, 6, write(op.type.removeprefix("QLinear"), _read(write, op, 0), _read(write, op, 3))
     )
 
 
-def _concat(write: Writer, op: Op) -> Results:
+def _concat(write: OpWriter, op: Op) -> Results:
     parts = [_read(write, op, at) for at in range(2, len(op.inputs), 3)]
     return _written(write, op, 0, write("Concat", *parts, **op.attributes))
 
 
-def _where(write: Writer, op: Op) -> Results:
+def _where(write: OpWriter, op: Op) -> Results:
     return _written(write, op, 7, write("Where", op.input(0), _read(write, op, 1), _read(write, op, 4)))
 
 
-def _dynamic_matmul(write: Writer, op: Op) -> Results:
+def _dynamic_matmul(write: OpWriter, op: Op) -> Results:
     write.rounds = True
     return write.plus(write("MatMul", op.input(0), _read(write, op, 1, -1)), op.input(4))
 
 
-def _matmul_to_float(write: Writer, op: Op) -> Results:
+def _matmul_to_float(write: OpWriter, op: Op) -> Results:
     left = floats_of(write, op.input(0), op.input(2), op.input(4), -2)
     right = floats_of(write, op.input(1), op.input(3), op.input(5), -1)
     return write.plus(write("MatMul", left, right), op.input(6))
 
 
-def _attention(write: Writer, op: Op) -> Results:
+def _attention(write: OpWriter, op: Op) -> Results:
     data = floats_of(write, op.input(0), op.input(3), op.input(6))
     weight = floats_of(write, op.input(1), op.input(4), op.input(7), -1)
     return projected_attention(write, op, [data, weight, op.input(2), op.input(5), op.input(8)])
 
 
-def _lstm(write: Writer, op: Op) -> Results:
+def _lstm(write: OpWriter, op: Op) -> Results:
     def matrix(codes: Value, scale: Value, zero_point: Value) -> Value:
         # It is stored as [directions, in, gates * hidden], with scales for each direction.
         directions, rows, columns = codes.weight.tensor.shape
@@ -148,7 +148,7 @@ def _lstm(write: Writer, op: Op) -> Results:
     return write.several(len(op.outputs), "LSTM", op.input(0), *weights, *op.inputs[3:8], **op.attributes)
 
 
-def _embed_layer_norm(write: Writer, op: Op) -> Results:
+def _embed_layer_norm(write: OpWriter, op: Op) -> Results:
     weights = [floats_of(write, op.input(at), op.input(at + 6), op.input(at + 11)) for at in range(2, 7)]
     return embed_and_norm(write, op, weights, ABSENT)
 

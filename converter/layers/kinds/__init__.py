@@ -15,9 +15,9 @@ from converter.layers.kinds import (
     prelu,
     recurrent,
 )
-from converter.layers.kinds.found import Found
+from converter.layers.use import LayerUse
 
-RECOGNISERS: dict[str, Callable[[Op], Iterable[Found]]] = {
+RECOGNISERS: dict[str, Callable[[Op], Iterable[LayerUse]]] = {
     **conv.RECOGNISERS,
     **linear.RECOGNISERS,
     **norms.RECOGNISERS,
@@ -27,5 +27,3 @@ RECOGNISERS: dict[str, Callable[[Op], Iterable[Found]]] = {
     **embedding.RECOGNISERS,
     **recurrent.RECOGNISERS,
 }
-
-__all__ = ["RECOGNISERS", "Found"]

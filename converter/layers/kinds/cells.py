@@ -16,8 +16,8 @@ from converter.graph.constants import slices, split_sizes
 from converter.graph.op_types import MOVED_INPUTS
 from converter.graph.values import TRANSPARENT
 from converter.layers.entries import filled
-from converter.layers.kinds.found import Found
 from converter.layers.kinds.recurrent import DEFAULT_ACTIVATIONS
+from converter.layers.use import LayerUse
 from converter.tensor import Entry, steps
 
 _DEEPEST = 6
@@ -57,7 +57,7 @@ class _Affine(NamedTuple):
         )
 
 
-def find_cells(graph: FloatGraph) -> Iterator[Found]:
+def find_cells(graph: FloatGraph) -> Iterator[LayerUse]:
     """Each cell once, however many steps are spelled out."""
     if not any(op.type == "Tanh" for op in graph.ops):
         return
@@ -77,7 +77,7 @@ def find_cells(graph: FloatGraph) -> Iterator[Found]:
                 yield cell
 
 
-def _lstm(last: Op, states: dict[Value, Value]) -> Found | None:
+def _lstm(last: Op, states: dict[Value, Value]) -> LayerUse | None:
     """h = o * tanh(f * c + i * g)"""
     opening = _factors(last, "Sigmoid", "Tanh")
     total = opening and opening[1].input(0).made_by("Add")
@@ -97,7 +97,7 @@ def _lstm(last: Op, states: dict[Value, Value]) -> Found | None:
     return None
 
 
-def _gru(last: Op) -> Found | None:
+def _gru(last: Op) -> LayerUse | None:
     """h = z * h + (1 - z) * n, or n + z * (h - n), with n = tanh(x W + r * (h R))"""
     if not (blend := _blend(last)):
         return None
@@ -233,7 +233,7 @@ def _cell(
     hidden: Value,
     on_data: Sequence[_Affine],
     on_state: Sequence[_Affine],
-) -> Found:
+) -> LayerUse:
     """The gates are in ONNX's order."""
     size, gates = on_data[0].size, [*on_data, *on_state]
     is_square = all(gate.weights[hidden].tensor.shape == (size, size) for gate in on_state)
@@ -247,7 +247,7 @@ def _cell(
         "activations": DEFAULT_ACTIVATIONS[kind],
         "clip": None,
     }
-    found = Found(kind, ops[0], data, **stated)
+    found = LayerUse(kind, ops[0], data, **stated)
     found.ops, found.output = [*ops, last], last.output
     biases = [*(gate.bias(data, None) for gate in on_data), *(gate.bias(hidden) for gate in on_state)]
     found.aliases["input"] = ops[0].input(1).alias

@@ -7,13 +7,14 @@ from contextlib import suppress
 
 from converter.graph import MALFORMED, Op
 from converter.graph.values import TRANSPARENT
-from converter.layers.kinds.found import Found, channel_axis, constant_operand, vector_axis
+from converter.layers.kinds.operands import channel_axis, constant_operand, vector_axis
+from converter.layers.use import LayerUse
 from converter.reader.convs import conv_attributes
 
 _BEFORE_BIAS = TRANSPARENT | {"Squeeze", "Unsqueeze", "Transpose", "Reshape", "Slice"}
 
 
-def _conv(op: Op) -> Iterator[Found]:
+def _conv(op: Op) -> Iterator[LayerUse]:
     shape = op.input(1).weight.tensor.shape
     stated = conv_attributes(op.type, op.attributes, shape)
     is_transposed = op.type == "ConvTranspose"
@@ -27,7 +28,7 @@ def _conv(op: Op) -> Iterator[Found]:
     if not is_sound or shape[0] % stated.group:
         return
     channels = shape[1] * stated.group if is_transposed else shape[0]
-    found = Found("conv_transpose" if is_transposed else "conv", op, op.input(0), **stated._asdict())
+    found = LayerUse("conv_transpose" if is_transposed else "conv", op, op.input(0), **stated._asdict())
     found.take("weight", op.input(1)).take("bias", op.input(2), [channels])
     if op.node.op_type == "FusedConv":
         found.layer.attributes["activation"] = op.node.attributes.get("activation")
@@ -42,7 +43,7 @@ def _conv(op: Op) -> Iterator[Found]:
     yield found
 
 
-def _absorb_padding(found: Found, op: Op) -> None:
+def _absorb_padding(found: LayerUse, op: Op) -> None:
     """Zeros padded just before a convolution are its own padding."""
     pad = op.input(0).made_by("Pad")
     if pad is None or pad.input(3) or pad.attributes.get("mode", "constant") != "constant":

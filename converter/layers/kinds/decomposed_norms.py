@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from converter.graph import Op, Value
 from converter.graph.dims import axes_of
 from converter.graph.values import TRANSPARENT
-from converter.layers.kinds.found import Found, vector_axis
 from converter.layers.kinds.norms import short_float, take_affine
+from converter.layers.kinds.operands import vector_axis
+from converter.layers.use import LayerUse
 from converter.tensor import steps
 
 _REARRANGING = TRANSPARENT | {"Reshape", "Expand", "Unsqueeze", "Squeeze"}
@@ -16,7 +17,7 @@ _AVERAGES = ("ReduceMean", "ReduceSum", "GlobalAveragePool")
 _LONGEST_FORMULA = 8
 
 
-def _from_root(op: Op) -> Iterator[Found]:
+def _from_root(op: Op) -> Iterator[LayerUse]:
     """Every such norm takes the square root of a mean square plus epsilon. Start there."""
     exponent = op.input(1).scalar() if op.type == "Pow" else 0.5
     add = op.input(0).origin(_REARRANGING).made_by("Add")
@@ -27,7 +28,7 @@ def _from_root(op: Op) -> Iterator[Found]:
     if moment is None or epsilon.scalar() is None:
         return
     reduction, data, centred = moment
-    found = Found(
+    found = LayerUse(
         "layer_norm" if centred else "rms_norm", op, data, epsilon=short_float(epsilon.numbers()[0])
     )
     if not _follow_division(found, inverted=exponent < 0):
@@ -75,7 +76,7 @@ def _is_mean_of(mean: Value, data: Value) -> bool:
     return op.input(0).origin(_REARRANGING) is data.origin(_REARRANGING)
 
 
-def _follow_division(found: Found, inverted: bool) -> bool:
+def _follow_division(found: LayerUse, inverted: bool) -> bool:
     """Move the layer's output on to the normalised data. The weight may be multiplied in on the way."""
     while reader := found.output.sole_reader(_REARRANGING):
         op, value = reader
@@ -93,7 +94,7 @@ def _follow_division(found: Found, inverted: bool) -> bool:
     return _follow_shifted_product(found)
 
 
-def _follow_shifted_product(found: Found) -> bool:
+def _follow_shifted_product(found: LayerUse) -> bool:
     """TensorFlow computes x * scale + (bias - mean * scale)."""
     after = [op.output.sole_reader() for op in found.output.readers() if op.type == "Mul"]
     by_type = {reader[0].type: reader[0] for reader in after if reader}
@@ -105,7 +106,7 @@ def _follow_shifted_product(found: Found) -> bool:
     return True
 
 
-def _tell_kind(found: Found, reduction: Op) -> None:
+def _tell_kind(found: LayerUse, reduction: Op) -> None:
     """A layer norm averages over its weight's axis, an instance norm does not, and a group norm regroups."""
     data, layer = found.input, found.layer
     if data.rank is None:
@@ -126,7 +127,7 @@ def _tell_kind(found: Found, reduction: Op) -> None:
         layer.kind, layer.attributes["groups"] = "group_norm", 1
 
 
-def _groups(found: Found, reduced: set[int], ungrouped: Value) -> int | None:
+def _groups(found: LayerUse, reduced: set[int], ungrouped: Value) -> int | None:
     shape, channels = found.input.shape or (), found.layer.tensors["weight"].tensor.size
     kept = [axis for axis in range(1, len(shape)) if axis not in reduced]
     if len(kept) != 1 or not isinstance(groups := shape[kept[0]], int) or channels % groups:
@@ -136,7 +137,7 @@ def _groups(found: Found, reduced: set[int], ungrouped: Value) -> int | None:
     return groups if (splits_channels and len(shape) > 3) or weighs_the_map else None
 
 
-def _is_regrouped(found: Found) -> bool:
+def _is_regrouped(found: LayerUse) -> bool:
     """Whether the data is reshaped between the normalisation and the weight."""
     reshape = found.output.origin(TRANSPARENT | {"Add", "Mul"}).made_by("Reshape")
     return reshape is not None and reshape.index > found.ops[0].index

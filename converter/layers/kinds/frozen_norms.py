@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from converter.graph import Op, Value
 from converter.graph.values import PARAMETER_PATH, TRANSPARENT
 from converter.layers.entries import filled
-from converter.layers.kinds.found import Found, channel_axis, constant_operand, vector_axis
+from converter.layers.kinds.operands import channel_axis, constant_operand, vector_axis
 from converter.layers.names import own_name
+from converter.layers.use import LayerUse
 from converter.tensor import steps
 
 _ASSUMED_EPSILON = 1e-5
 
 
-def _frozen_batch_norm(op: Op) -> Iterator[Found]:
+def _frozen_batch_norm(op: Op) -> Iterator[LayerUse]:
     """(x - mean) / deviation * weight + bias on a feature map, or what is left of it after folding."""
     data, constant = sorted(op.inputs, key=lambda value: value.constant is not None)
     # On rows of features, a scale that kept a plain name is the model's own parameter.
@@ -22,7 +23,7 @@ def _frozen_batch_norm(op: Op) -> Iterator[Found]:
     axis = -1 if is_flat else channel_axis(data)
     if axis is None or vector_axis(constant) != axis or (op.type == "Sub" and data is not op.input(0)):
         return
-    found = Found("batch_norm", op, data, epsilon=_ASSUMED_EPSILON, momentum=0.9)
+    found = LayerUse("batch_norm", op, data, epsilon=_ASSUMED_EPSILON, momentum=0.9)
     found.is_late = is_flat
     constants = {op.type: constant}
     for op_type in ("Div", "Mul", "Add") if op.type == "Sub" else ("Add",):
@@ -43,7 +44,7 @@ def _frozen_batch_norm(op: Op) -> Iterator[Found]:
     yield found
 
 
-def _take_parameters(found: Found, constants: dict[str, Value]) -> None:
+def _take_parameters(found: LayerUse, constants: dict[str, Value]) -> None:
     """`constants` holds the constant of each operation, by op type."""
     tensors = found.take("weight", constants["Mul"], [-1]).take("bias", constants["Add"], [-1]).layer.tensors
     found.take("mean", constants.get("Sub", Value("", filled(tensors["weight"], 0))), [-1])

@@ -7,19 +7,20 @@ from typing import Any
 
 from converter.graph import Op
 from converter.graph.values import TRANSPARENT
-from converter.layers.kinds.found import Found, constant_operand, vector_axis
+from converter.layers.kinds.operands import constant_operand, vector_axis
+from converter.layers.use import LayerUse
 from converter.tensor import Entry, steps
 
 _BEFORE_BIAS = TRANSPARENT | {"Reshape", "Squeeze", "Unsqueeze"}
 
 
-def _product(op: Op, stated: Mapping[str, Any]) -> Iterator[Found]:
+def _product(op: Op, stated: Mapping[str, Any]) -> Iterator[LayerUse]:
     weight_first = op.input(1).constant is None
     weight, data = (op.input(0), op.input(1)) if weight_first else (op.input(1), op.input(0))
     tensor = weight.weight.tensor
     if tensor.ndim != 2 or not tensor.dtype.is_float:
         return
-    found = Found("linear", op, data).take("weight", weight)
+    found = LayerUse("linear", op, data).take("weight", weight)
     tensors = found.layer.tensors
     has_inputs_first = stated.get("transA") if weight_first else not stated.get("transB")
     if has_inputs_first:
@@ -43,7 +44,7 @@ def _product(op: Op, stated: Mapping[str, Any]) -> Iterator[Found]:
     yield found
 
 
-def _take_later_bias(found: Found, features: int, axis: int) -> None:
+def _take_later_bias(found: LayerUse, features: int, axis: int) -> None:
     if added := constant_operand(found.output, "Add", _BEFORE_BIAS):
         add, summand, bias = added
         width = summand.shape[axis] if summand.shape and len(summand.shape) >= -axis else None
@@ -58,7 +59,7 @@ def _scaled(entry: Entry, factor: float, name: str) -> Entry:
     return steps.scale(entry, factor).labelled(f"multiply by {name} = {factor:g}", entry)
 
 
-def _einsum(op: Op) -> Iterator[Found]:
+def _einsum(op: Op) -> Iterator[LayerUse]:
     operands, _, result = op.attributes["equation"].replace(" ", "").partition("->")
     data, weight = operands.split(",")
     if len(weight) != 2 or data[-1] not in weight:

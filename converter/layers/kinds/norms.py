@@ -7,7 +7,8 @@ from math import prod
 
 from converter.graph import Op, Value
 from converter.graph.values import TRANSPARENT
-from converter.layers.kinds.found import Found, constant_operand, vector_axis
+from converter.layers.kinds.operands import constant_operand, vector_axis
+from converter.layers.use import LayerUse
 from converter.tensor import Shape, steps
 from converter.tensor.base import MAX_RANK
 
@@ -21,9 +22,9 @@ def _epsilon(op: Op) -> float:
     return short_float(op.attributes.get("epsilon", 1e-5))
 
 
-def _batch_norm(op: Op) -> Iterator[Found]:
+def _batch_norm(op: Op) -> Iterator[LayerUse]:
     momentum = short_float(op.attributes.get("momentum", 0.9))
-    found = Found("batch_norm", op, op.input(0), epsilon=_epsilon(op), momentum=momentum)
+    found = LayerUse("batch_norm", op, op.input(0), epsilon=_epsilon(op), momentum=momentum)
     for position, role in enumerate(("weight", "bias", "mean", "variance"), start=1):
         found.take(role, op.input(position), [op.input(1).weight.tensor.size])
     if op.attributes.get("training_mode"):
@@ -32,18 +33,18 @@ def _batch_norm(op: Op) -> Iterator[Found]:
         yield found
 
 
-def _plain(kind: str, op: Op) -> Found:
+def _plain(kind: str, op: Op) -> LayerUse:
     return (
-        Found(kind, op, op.input(0), epsilon=_epsilon(op))
+        LayerUse(kind, op, op.input(0), epsilon=_epsilon(op))
         .take("weight", op.input(1))
         .take("bias", op.input(2))
     )
 
 
-def _over_last_axes(kind: str) -> Callable[[Op], Iterator[Found]]:
+def _over_last_axes(kind: str) -> Callable[[Op], Iterator[LayerUse]]:
     """A framework tells the axes to normalise over by the weight's shape, and ONNX by `axis`."""
 
-    def recognise(op: Op) -> Iterator[Found]:
+    def recognise(op: Op) -> Iterator[LayerUse]:
         found, axis, shape = _plain(kind, op), op.attributes.get("axis", -1), op.input(0).shape
         tensors = found.layer.tensors
         if shape is not None and axis >= 0:
@@ -69,13 +70,13 @@ def _over_last_axes(kind: str) -> Callable[[Op], Iterator[Found]]:
     return recognise
 
 
-def _instance_norm(op: Op) -> Iterator[Found]:
+def _instance_norm(op: Op) -> Iterator[LayerUse]:
     """PyTorch's GroupNorm is an instance norm over a map reshaped into groups, then a scale and a shift."""
     grouping, after = op.input(0).made_by("Reshape"), op.output.sole_reader()
     if not (grouping and after and after[0].type == "Reshape" and _is_neutral(op)):
         yield _plain("instance_norm", op)
         return
-    found = Found(
+    found = LayerUse(
         "group_norm", op, grouping.input(0), epsilon=_epsilon(op), groups=op.input(1).weight.tensor.size
     )
     found.extend(after[0])
@@ -94,7 +95,7 @@ def _filled_with(value: Value, fill: float) -> bool:
     return set(value.numbers()) == {fill}
 
 
-def take_affine(found: Found, passing: frozenset[str] = TRANSPARENT) -> None:
+def take_affine(found: LayerUse, passing: frozenset[str] = TRANSPARENT) -> None:
     """Take the Mul and the Add that follow a normalisation as its weight and its bias."""
     tensors = found.layer.tensors
     for op_type, role in (("Mul", "weight"), ("Add", "bias")):
@@ -114,9 +115,9 @@ def _without_leading_ones(shape: Shape) -> Shape:
     return shape[start:]
 
 
-def _group_norm(op: Op) -> Iterator[Found]:
+def _group_norm(op: Op) -> Iterator[LayerUse]:
     groups = op.attributes["num_groups"]
-    found = Found("group_norm", op, op.input(0), epsilon=_epsilon(op), groups=groups)
+    found = LayerUse("group_norm", op, op.input(0), epsilon=_epsilon(op), groups=groups)
     found.take("weight", op.input(1)).take("bias", op.input(2))
     shape = op.input(0).shape
     channels = shape[1] if shape else None

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from converter.graph import Op
-from converter.layers.kinds.found import Found, channel_axis, vector_axis
+from converter.layers.kinds.operands import channel_axis, vector_axis
+from converter.layers.use import LayerUse
 
 
-def _prelu(op: Op) -> Iterator[Found]:
+def _prelu(op: Op) -> Iterator[LayerUse]:
     """The slope becomes one value for each channel, or stays a whole map with its channels first."""
     data, slope = op.input(0), op.input(1)
     shape = slope.weight.tensor.shape
@@ -16,7 +17,7 @@ def _prelu(op: Op) -> Iterator[Found]:
     rank = data.rank or (len(shape) if has_batch_axis else len(shape) + 1)
     axis = vector_axis(slope)
     on_channels = axis is not None and channel_axis(data) in (None, axis)
-    found = Found("prelu", op, data, input_rank=rank)
+    found = LayerUse("prelu", op, data, input_rank=rank)
     if on_channels or max(shape, default=1) == 1:
         yield found.take("weight", slope, [-1])
     else:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from converter.graph import Op
-from converter.layers.kinds.found import Found
 from converter.layers.layer import Layer
+from converter.layers.use import LayerUse
 
 GATES = {"lstm": 4, "gru": 3, "rnn": 1}
 DEFAULT_ACTIVATIONS = {"lstm": ("Sigmoid", "Tanh", "Tanh"), "gru": ("Sigmoid", "Tanh"), "rnn": ("Tanh",)}
@@ -18,11 +18,11 @@ def has_default_activations(layer: Layer) -> bool:
     return layer.attributes["activations"] in (defaults, defaults * 2)
 
 
-def _recurrent(op: Op) -> Iterator[Found]:
+def _recurrent(op: Op) -> Iterator[LayerUse]:
     kind, stated = op.type.lower(), op.attributes
     directions, _, hidden = op.input(2).weight.tensor.shape
     rows = GATES[kind] * hidden
-    found = Found(
+    found = LayerUse(
         kind,
         op,
         op.input(0),

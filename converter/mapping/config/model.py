@@ -14,7 +14,7 @@ CHANNELS_FIRST = "channels_first"
 MAX_STEPS = 64
 
 
-class Step(NamedTuple):
+class ConfigOp(NamedTuple):
     """`depth` is the longest row of ops that leads to one of its operands.
 
     A report shows `label`, unless the op `words_itself`.
@@ -50,7 +50,7 @@ class Rule(NamedTuple):
     concat_axis: int | None = None
     split_axis: int | None = None
     split_sizes: tuple[int, ...] = ()
-    steps: tuple[Step, ...] = ()
+    steps: tuple[ConfigOp, ...] = ()
     optional: bool = False
 
 
@@ -91,6 +91,6 @@ class Config(NamedTuple):
     tensors: Mapping[str, Description] = MappingProxyType({})
 
 
-def depth_of(steps: Sequence[Step]) -> int:
+def depth_of(steps: Sequence[ConfigOp]) -> int:
     """The longest row of ops, through the operands too. Reading a tensor recurses that deep."""
     return max((step.depth + len(steps) - at for at, step in enumerate(steps)), default=0)

@@ -9,7 +9,7 @@ from typing import Any
 from converter.mapping.config import spelling
 from converter.mapping.config.document import Item, scalar
 from converter.mapping.config.makers import INTEGER, integers, read_indices, read_maker
-from converter.mapping.config.model import MAX_STEPS, Description, Step, depth_of
+from converter.mapping.config.model import MAX_STEPS, ConfigOp, Description, depth_of
 from converter.mapping.config.scope import Scope
 from converter.tensor import Entry, Tensor, ops, quantised, steps
 
@@ -55,17 +55,17 @@ def _parts(item: Item, *keys: str) -> dict[str, Item]:
     return item.fields(dict.fromkeys(keys, lambda inner: inner))
 
 
-def read_step(item: Item) -> Step:
+def read_step(item: Item) -> ConfigOp:
     if isinstance(item.value, str):
         item = Item({item.value: Item(None, item.where)}, item.where)
-    found: list[Step] = list(item.fields(_OPS).values())
+    found: list[ConfigOp] = list(item.fields(_OPS).values())
     if len(found) != 1:
         raise item.error("each item of `ops` is one op, as in [{transpose: [1, 0]}, {cast: float16}]")
     return found[0]
 
 
-def _over_axes(name: str, op: Callable[..., Entry], key: str, required: bool) -> Callable[[Item], Step]:
-    def read(item: Item) -> Step:
+def _over_axes(name: str, op: Callable[..., Entry], key: str, required: bool) -> Callable[[Item], ConfigOp]:
+    def read(item: Item) -> ConfigOp:
         if isinstance(item.value, dict):
             given = _parts(item, key, "axis")
             if len(given) != 1:
@@ -74,9 +74,9 @@ def _over_axes(name: str, op: Callable[..., Entry], key: str, required: bool) ->
         if item.value is None:
             if required:
                 raise item.error(f"`{name}` needs its {key}, as in {{{name}: [0]}}")
-            return Step(name, lambda entry, _: op(entry))
+            return ConfigOp(name, lambda entry, _: op(entry))
         numbers = integers(item)
-        return Step(f"{name} {list(numbers)}", lambda entry, _: op(entry, numbers))
+        return ConfigOp(f"{name} {list(numbers)}", lambda entry, _: op(entry, numbers))
 
     return read
 
@@ -85,7 +85,7 @@ def _as_reshape(op: Callable[..., Tensor]) -> Callable[..., Entry]:
     return lambda entry, *axes: steps.reshape(entry, op(entry.tensor, *axes).shape)
 
 
-def _slice(item: Item) -> Step:
+def _slice(item: Item) -> ConfigOp:
     given = item.fields(dict.fromkeys(["axis", "start", "stop", "step"], INTEGER))
     axis, start, stop, step = given.get("axis", 0), given.get("start"), given.get("stop"), given.get("step")
     if step == 0 or (start, stop, step) == (None, None, None):
@@ -103,10 +103,10 @@ def _slice(item: Item) -> Step:
         return part
 
     bounds = ":".join("" if bound is None else str(bound) for bound in (start, stop, step)).removesuffix(":")
-    return Step(f"slice [{bounds}] on axis {axis}", apply)
+    return ConfigOp(f"slice [{bounds}] on axis {axis}", apply)
 
 
-def _rearrange(item: Item) -> Step:
+def _rearrange(item: Item) -> ConfigOp:
     given = dict(item.value) if isinstance(item.value, dict) else {"pattern": item}
     if "pattern" not in given:
         raise item.error('`rearrange` needs a pattern, as in {pattern: "(h d) i -> h d i", h: 8}')
@@ -118,30 +118,30 @@ def _rearrange(item: Item) -> Step:
 
         return rearrange(entry, pattern, sizes)
 
-    return Step(f"rearrange {pattern!r}", apply)
+    return ConfigOp(f"rearrange {pattern!r}", apply)
 
 
-def _cast(item: Item) -> Step:
+def _cast(item: Item) -> ConfigOp:
     dtype = item.parsed(spelling.dtype)
 
     def apply(entry: Entry, scope: Scope) -> Entry:
         return steps.cast(entry, dtype, fixes_type=scope.captures is not None)
 
-    return Step(f"cast to {dtype}", apply)
+    return ConfigOp(f"cast to {dtype}", apply)
 
 
-def _take(item: Item) -> Step:
+def _take(item: Item) -> ConfigOp:
     given = item.fields({"axis": INTEGER, "indices": read_indices})
     if "indices" not in given:
         raise item.error("`take` needs its indices, as in {take: {axis: 0, indices: [2, 0, 1]}}")
-    return Step(
+    return ConfigOp(
         "take",
         lambda entry, scope: steps.take(entry, given.get("axis", 0), given["indices"](scope)),
         words_itself=True,
     )
 
 
-def _concat(item: Item) -> Step:
+def _concat(item: Item) -> ConfigOp:
     given = item.fields({"axis": INTEGER, "with": lambda inner: inner.each(read_description)})
     if not (others := given.get("with")):
         raise item.error("`concat` needs the other tensors, as in {concat: {axis: 0, with: [b, c]}}")
@@ -149,13 +149,13 @@ def _concat(item: Item) -> Step:
     def apply(entry: Entry, scope: Scope) -> Entry:
         return steps.concat([entry, *(other.build(scope) for other in others)], given.get("axis", 0))
 
-    return Step("concat", apply, max(other.depth for other in others), words_itself=True)
+    return ConfigOp("concat", apply, max(other.depth for other in others), words_itself=True)
 
 
-def _binary(name: str, item: Item) -> Step:
+def _binary(name: str, item: Item) -> ConfigOp:
     if _is_mapping(item):
         operand = read_description(item)
-        return Step(
+        return ConfigOp(
             name,
             lambda entry, scope: steps.BINARY[name](entry, operand.build(scope)),
             operand.depth,
@@ -165,16 +165,16 @@ def _binary(name: str, item: Item) -> Step:
         number = spelling.number(item.text())
     except ValueError as error:
         raise item.error(f"{error}; a tensor is given as {{{name}: {{from: NAME}}}}") from error
-    return Step(name, lambda entry, _: steps.BINARY[name](entry, number), words_itself=True)
+    return ConfigOp(name, lambda entry, _: steps.BINARY[name](entry, number), words_itself=True)
 
 
-def _function(name: str, item: Item) -> Step:
+def _function(name: str, item: Item) -> ConfigOp:
     if item.value is not None:
         raise item.error(f"`{name}` takes nothing: write it as in ops: [{name}]")
-    return Step(name, lambda entry, _: steps.function(entry, name))
+    return ConfigOp(name, lambda entry, _: steps.function(entry, name))
 
 
-def _quantisation(name: str, item: Item) -> Step:
+def _quantisation(name: str, item: Item) -> ConfigOp:
     given = item.fields(_QUANTISATION_KEYS)
     operands = {key: value for key, value in given.items() if isinstance(value, Description)}
 
@@ -183,7 +183,7 @@ def _quantisation(name: str, item: Item) -> Step:
             entry, given | {key: each.build(scope) for key, each in operands.items()}
         )
 
-    return Step(name, apply, max((operand.depth for operand in operands.values()), default=0))
+    return ConfigOp(name, apply, max((operand.depth for operand in operands.values()), default=0))
 
 
 _QUANTISATION_KEYS: dict[str, Callable[[Item], Any]] = {
@@ -192,7 +192,7 @@ _QUANTISATION_KEYS: dict[str, Callable[[Item], Any]] = {
     "dtype": lambda item: item.parsed(spelling.dtype).name,
     "levels": lambda item: list(item.each(scalar(spelling.number))),
 }
-_OPS: dict[str, Callable[[Item], Step]] = {
+_OPS: dict[str, Callable[[Item], ConfigOp]] = {
     "transpose": _over_axes("transpose", steps.transpose, "axes", required=False),
     "reshape": _over_axes("reshape", steps.reshape, "shape", required=True),
     "squeeze": _over_axes("squeeze", _as_reshape(ops.squeeze), "axes", required=False),

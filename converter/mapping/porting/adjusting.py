@@ -6,8 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from converter.graph.values import TRANSPARENT
-from converter.layers import Layer, Network
-from converter.layers.kinds import Found
+from converter.layers import Layer, LayerUse, Network
 from converter.mapping.config import Config, LayerSetting
 from converter.mapping.layout import Layout
 from converter.mapping.porting import affine, batch_norms
@@ -16,7 +15,7 @@ from converter.mapping.porting.notes import notes_for
 from converter.mapping.porting.unflattening import unflattenings
 
 # By layer, or by the name of a weight outside any layer.
-Settings: TypeAlias = Mapping[Found | str, LayerSetting]
+Settings: TypeAlias = Mapping[LayerUse | str, LayerSetting]
 
 
 def with_neighbours(network: Network, settings: Settings, problems: list[str]) -> Settings:
@@ -49,7 +48,7 @@ class Adjuster:
         # What was reordered, or is as the config says, needs no note.
         self._settled = {unflattening.conv for unflattening in self._unflattenings.values()}
         self.norms_after = batch_norms.norms_after(network)
-        self.folds: dict[Found, Found] = {}
+        self.folds: dict[LayerUse, LayerUse] = {}
         for use, norm in self.norms_after.items():
             setting = settings.get(use)
             wanted = setting.fold if setting else None
@@ -59,7 +58,7 @@ class Adjuster:
             if wanted and is_written and self._shared.isdisjoint([use, norm]):
                 self.folds[use] = norm
 
-    def adjusted(self, use: Found, setting: LayerSetting) -> tuple[Layer, Layer | None]:
+    def adjusted(self, use: LayerUse, setting: LayerSetting) -> tuple[Layer, Layer | None]:
         """The layer as the target has it, and the batch norm that was restored for it.
 
         Layers must come in execution order, as one may pass its bias on. Raises ValueError.
@@ -88,7 +87,7 @@ class Adjuster:
         by_layer = {layer: use for use, layers in uses.items() for layer in layers}
         return notes_for(self._network, written, self._layout, by_layer)
 
-    def _settle_batch_norm(self, use: Found, setting: LayerSetting) -> Layer | None:
+    def _settle_batch_norm(self, use: LayerUse, setting: LayerSetting) -> Layer | None:
         """Folds, adjusts or restores the layer's batch norm. Only a restored one is returned."""
         layer, real_norm = self._layers[use], self.norms_after.get(use)
         epsilon = setting.batchnorm_epsilon

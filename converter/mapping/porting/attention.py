@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from converter.layers import Layer
 from converter.tensor import Entry, steps
 
 
-def pack_projections(entries: dict[str, Entry], parts: Iterable[Layer]) -> None:
+def with_packed_projections(entries: Mapping[str, Entry], parts: Iterable[Layer]) -> dict[str, Entry]:
     """`parts` are named as in `attention.q_proj_`, and come in the order query, key, value."""
+    entries = dict(entries)
     modules: dict[str, list[Layer]] = {}
     for layer in parts:
         modules.setdefault(layer.name[: layer.name.rfind(".") + 1], []).append(layer)
@@ -23,3 +24,4 @@ def pack_projections(entries: dict[str, Entry], parts: Iterable[Layer]) -> None:
             if len(forms) == 1 and sum(rows) == 3 * rows[0]:
                 packed = steps.concat([entries.pop(key) for key in keys if key in entries], 0)
                 entries[f"{prefix}in_proj_{role}"] = packed.labelled("join q, k and v", found[0])
+    return entries

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from converter.layers import Layer, Network
+from converter.layers import Layer, LayerUse, Network
 from converter.layers.entries import filled
-from converter.layers.kinds import Found
 from converter.layers.layer import CONVS
 from converter.tensor import DTYPES, Entry, steps
 
@@ -13,7 +12,7 @@ from converter.tensor import DTYPES, Entry, steps
 _LARGE_DEVIATION = 128
 
 
-def norms_after(network: Network) -> dict[Found, Found]:
+def norms_after(network: Network) -> dict[LayerUse, LayerUse]:
     """For each conv or linear layer, the batch norm that alone reads its output, if there is one."""
     norms = {use.ops[0]: use for use in network.uses if use.layer.kind == "batch_norm"}
     pairs = {}
@@ -29,7 +28,7 @@ def norms_after(network: Network) -> dict[Found, Found]:
     return pairs
 
 
-def can_absorb_norm(use: Found) -> bool:
+def can_absorb_norm(use: LayerUse) -> bool:
     return use.layer.kind in (*CONVS, "linear") and not use.layer.attributes.get("activation")
 
 
@@ -53,7 +52,7 @@ def restore(layer: Layer, name: str, epsilon: float | None, takes_bias: bool) ->
     return norm
 
 
-def is_spelled_out(use: Found) -> bool:
+def is_spelled_out(use: LayerUse) -> bool:
     """Whether the file has only the batch norm's arithmetic, and so no epsilon."""
     return use.ops[0].type != "BatchNormalization"
 

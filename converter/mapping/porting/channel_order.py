@@ -7,15 +7,14 @@ from math import prod
 
 from converter.graph.feature_maps import UNKNOWN_SEGMENTS
 from converter.graph.values import Segment
-from converter.layers import Layer
-from converter.layers.kinds import Found
+from converter.layers import Layer, LayerUse
 from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.mapping.config.model import CHANNELS_FIRST
 from converter.tensor import Entry, steps
 
 
 def order_channels(
-    use: Found, layer: Layer, flatten: Sequence[int] | str | None, channels_last: bool
+    use: LayerUse, layer: Layer, flatten: Sequence[int] | str | None, channels_last: bool
 ) -> None:
     """Changes `layer`, a copy of the use's. Raises ValueError if a flattened map cannot be known."""
     roles = _feature_axes(use, layer)
@@ -34,14 +33,14 @@ def order_channels(
                 layer.tensors[role] = steps.transpose(entry, [*range(1, entry.tensor.ndim), 0])
 
 
-def segment_sizes(use: Found, features: int) -> list[tuple[int, int]]:
+def segment_sizes(use: LayerUse, features: int) -> list[tuple[int, int]]:
     """The channels and the positions of each map that went into the layer's input."""
     if use.input.segments is None and (channels := use.input.flattened_channels_last):
         return _complete([Segment(channels, None)], features)
     return _complete(use.input.segments or UNKNOWN_SEGMENTS, features)
 
 
-def _features(use: Found, roles: Mapping[str, int]) -> int:
+def _features(use: LayerUse, roles: Mapping[str, int]) -> int:
     role, axis = next(iter(roles.items()))
     return use.layer.tensors[role].tensor.shape[axis]
 
@@ -53,7 +52,7 @@ def _reorder(layer: Layer, roles: Mapping[str, int], sizes: Sequence[tuple[int, 
             layer.tensors[role] = reordered(layer.tensors[role], axis, sizes)
 
 
-def _may_be_flattened(use: Found) -> bool:
+def _may_be_flattened(use: LayerUse) -> bool:
     """Operations that are not understood turned a feature map into rows with more than its channels."""
     data = use.input
     if use.layer.kind != "linear" or not data.map_is_lost:
@@ -62,7 +61,7 @@ def _may_be_flattened(use: Found) -> bool:
     return is_matrix and (data.last_map or ())[1:2] != use.layer.tensors["weight"].tensor.shape[1:]
 
 
-def _feature_axes(use: Found, layer: Layer) -> dict[str, int]:
+def _feature_axes(use: LayerUse, layer: Layer) -> dict[str, int]:
     """By role, the axis that runs over the layer's input features."""
     if layer.kind == "linear":
         return {"weight": 1}

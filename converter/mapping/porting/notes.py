@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 from converter.graph import Op
-from converter.layers import Layer, Network
-from converter.layers.kinds import Found
+from converter.layers import Layer, LayerUse, Network
 from converter.layers.kinds.recurrent import has_default_activations
 from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.layers.originals import is_worked_out
@@ -19,7 +18,7 @@ from converter.text import counted, elide, listed
 
 
 def notes_for(
-    network: Network, layers: Sequence[Layer], layout: Layout, uses: Mapping[Layer, Found]
+    network: Network, layers: Sequence[Layer], layout: Layout, uses: Mapping[Layer, LayerUse]
 ) -> list[str]:
     """`uses` lacks the layers whose input needs no word on the order of its channels."""
     grouped: dict[str, list[str]] = {}
@@ -79,7 +78,7 @@ def _hard_sigmoid(op: Op) -> str:
     return f"hard sigmoid as clip({line[0]:.4g} x + {line[1]:.4g}, 0, 1) (default x / 6 + 0.5)"
 
 
-def _settings(layer: Layer, use: Found | None, layout: Layout) -> Iterator[str]:
+def _settings(layer: Layer, use: LayerUse | None, layout: Layout) -> Iterator[str]:
     stated = layer.attributes
     if layer.kind in NORMS and stated["epsilon"] not in (None, layout.epsilons[layer.kind]):
         yield f"{layer.kind} epsilon {stated['epsilon']:g} (default {layout.epsilons[layer.kind]:g})"

@@ -6,16 +6,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from converter.errors import ConfigError, ConversionError
-from converter.layers import Layer, find_layers
+from converter.layers import Layer, LayerUse, NamedBy
 from converter.layers.entries import recipe
-from converter.layers.kinds import Found
-from converter.layers.names import BY_ATTENTION
 from converter.mapping.config import Config, LayerSetting
 from converter.mapping.layout import Layout
 from converter.mapping.plan import Plan
 from converter.mapping.porting.adjusting import Adjuster, with_neighbours
-from converter.mapping.porting.attention import pack_projections
-from converter.mapping.porting.selectors import Selectors
+from converter.mapping.porting.attention import with_packed_projections
+from converter.mapping.porting.selectors import Selectors, network_for
 from converter.reader import Model
 from converter.tensor import Entry
 
@@ -29,12 +27,10 @@ class _Port:
     def __init__(self, model: Model, config: Config, layout: Layout, problems: list[str]) -> None:
         self._model, self._config = model, config
         self._layout = layout
-        self._network = find_layers(model, named=names_in(config))
-        self._network.keep(setting.selector for setting in config.layers)
-        self._selectors = Selectors(self._network)
+        self._selectors = Selectors(network_for(model, config))
         self._problems = problems
+        self._network, stated = self._selectors.resolve(config, problems)
         self._refusals = list(self._network.problems)
-        stated = self._selectors.resolve(config, problems)
         if problems:
             raise ConfigError(*problems)
         self._settings = with_neighbours(self._network, stated, problems)
@@ -69,7 +65,8 @@ class _Port:
                     self._add_layer(use, setting)
         if self._layout.is_exporters_own:
             unnamed = (use.layer for use in uses if use not in self._settings and not use.repeats)
-            pack_projections(plan.entries, (layer for layer in unnamed if layer.named_by == BY_ATTENTION))
+            parts = (layer for layer in unnamed if layer.named_by is NamedBy.ATTENTION)
+            plan.entries = with_packed_projections(plan.entries, parts)
 
     def _add_loose_weights(self) -> None:
         entries = self._plan.entries
@@ -83,7 +80,7 @@ class _Port:
             elif not _is_same(entries[key], entry):
                 self._add(f"{key}.onnx", entry, name, setting.where)
 
-    def _add_layer(self, use: Found, setting: LayerSetting) -> None:
+    def _add_layer(self, use: LayerUse, setting: LayerSetting) -> None:
         """Writes the layer as the target has it, and then the batch norm that was restored for it."""
         is_untouched = setting is self._blank and use not in self._adjuster.folds
         if self._layout.is_exporters_own and use.is_custom_module and is_untouched:
@@ -100,7 +97,7 @@ class _Port:
             self._add(self._layout.key(layer, parameter), entry, layer.nodes[0], where)
         self._plan.layers.append(layer)
 
-    def _emit_as_stored(self, use: Found) -> None:
+    def _emit_as_stored(self, use: LayerUse) -> None:
         """Only the file knows the names and shapes that a custom module gives its parameters."""
         for role, name in use.aliases.items():
             first, *others = use.layer.tensors[role].sources
@@ -119,7 +116,7 @@ class _Port:
         self._plan.entries[key] = entry
 
     @contextmanager
-    def _blame(self, use: Found, setting: LayerSetting) -> Iterator[None]:
+    def _blame(self, use: LayerUse, setting: LayerSetting) -> Iterator[None]:
         try:
             yield
         except ValueError as error:
@@ -129,11 +126,6 @@ class _Port:
                 self._refusals.append(problem)
             else:
                 self._problems.append(f"{setting.where}: {problem}")
-
-
-def names_in(config: Config) -> list[str]:
-    patterns = [pattern for rule in config.rules for pattern in rule.sources if not pattern.captures]
-    return [*(setting.selector for setting in config.layers), *(pattern.prefix for pattern in patterns)]
 
 
 def _is_same(written: Entry, loose: Entry) -> bool:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 
-from converter.layers import Network
-from converter.layers.kinds import Found
+from converter.layers import LayerUse, Network, find_layers
 from converter.layers.numbering import in_numbering_order, is_late
 from converter.mapping.config import Config, LayerSetting
 from converter.mapping.config.scope import MOST_SUGGESTIONS
+from converter.reader import Model
 from converter.text import listed, suggestion
 
 # Ops whose name says what the layer is.
@@ -18,10 +18,17 @@ _PLAIN_OPS = {
 }
 
 
-_Table = dict[str, list[Found | str]]
+_Table = dict[str, list[LayerUse | str]]
 
 
-def _enter(table: _Table, names: list[str], use: Found) -> None:
+def network_for(model: Model, config: Config) -> Network:
+    """The layers, where each weight that the config names is one that it can speak of."""
+    selectors = [setting.selector for setting in config.layers]
+    exact = (pattern.prefix for rule in config.rules for pattern in rule.sources if not pattern.captures)
+    return find_layers(model, named=[*selectors, *exact]).keeping(selectors)
+
+
+def _enter(table: _Table, names: list[str], use: LayerUse) -> None:
     for name in dict.fromkeys(names):
         table.setdefault(name, []).append(use)
 
@@ -29,13 +36,13 @@ def _enter(table: _Table, names: list[str], use: Found) -> None:
 class Selectors:
     """A layer answers to its op or kind and position, its nodes, its weights and its name, in that order.
 
-    A spelled-out cell answers to its kind and position, and resolving that makes it a layer of the network.
+    A spelled-out cell answers to its kind and position.
     """
 
     def __init__(self, network: Network) -> None:
         self._network = network
         self.counts: Counter[str] = Counter()
-        self.position: dict[Found, str] = {}
+        self.position: dict[LayerUse, str] = {}
         by_position, by_node, by_weight, by_name = self._tables = tuple(_Table() for _ in range(4))
         self._first_counts: Counter[str] = Counter()
         for use in in_numbering_order(network.uses):
@@ -59,10 +66,14 @@ class Selectors:
             numbers[cell.layer.kind] += 1
             _enter(by_position, [self.position[cell]], cell)
 
-    def find(self, selector: str) -> list[Found | str]:
+    def find(self, selector: str) -> list[LayerUse | str]:
         return next((table[selector] for table in self._tables if selector in table), [])
 
-    def resolve(self, config: Config, problems: list[str]) -> dict[Found | str, LayerSetting]:
+    def resolve(
+        self, config: Config, problems: list[str]
+    ) -> tuple[Network, dict[LayerUse | str, LayerSetting]]:
+        """The network, in which the cells that the config selects are layers; and the settings."""
+        network = self._network
         wrong = [
             f"{self.counts[op]} {op} where it expects {n}"
             for op, n in config.expect.items()
@@ -72,8 +83,8 @@ class Selectors:
             problems.append(
                 f"{config.where}: this config is for another model: this one has {', '.join(wrong)}"
             )
-            return {}
-        settings: dict[Found | str, LayerSetting] = {}
+            return network, {}
+        settings: dict[LayerUse | str, LayerSetting] = {}
         for setting in config.layers:
             found = self.find(setting.selector)
             if len(found) != 1:
@@ -82,15 +93,16 @@ class Selectors:
                 problems.append(
                     f"{setting.where}: {setting.selector!r} is the layer that {earlier.where} describes"
                 )
-        for cell in filter(settings.__contains__, self._network.cells):
-            for part in filter(settings.__contains__, self._network.adopt(cell)):
+        for cell in filter(settings.__contains__, network.cells):
+            for part in filter(settings.__contains__, network.parts_of(cell)):
                 whole, setting = settings[cell].selector, settings[part]
                 problems.append(f"{setting.where}: {setting.selector!r} is a part of {whole!r}")
-        return settings
+            network = network.with_cell(cell)
+        return network, settings
 
-    def _why_not(self, selector: str, found: list[Found | str], earlier_problems: int) -> str:
+    def _why_not(self, selector: str, found: list[LayerUse | str], earlier_problems: int) -> str:
         if found:
-            choices = listed([self.position[use] for use in found if isinstance(use, Found)])
+            choices = listed([self.position[use] for use in found if isinstance(use, LayerUse)])
             return f"{selector!r} fits several layers; use one of {choices}"
         family, marker, _ = selector.partition("#")
         if marker and self.counts[family]:

@@ -8,7 +8,8 @@ from converter.tensor import DTYPES, steps
 from converter.text import counted
 
 
-def fit_types(plan: Plan, layout: Layout) -> None:
+def with_loadable_types(plan: Plan, layout: Layout) -> Plan:
+    plan = plan.copy()
     changed: dict[str, int] = {}
     for name, entry in plan.entries.items():
         dtype = entry.tensor.dtype
@@ -19,3 +20,4 @@ def fit_types(plan: Plan, layout: Layout) -> None:
             changed[dtype.name] = changed.get(dtype.name, 0) + 1
     for name, count in changed.items():
         plan.notes.append(f"{layout.title} cannot load {name}: wrote {counted(count, 'tensor')} as float32")
+    return plan

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from converter.layers import Layer
-from converter.layers.kinds import Found
+from converter.layers import Layer, LayerUse
 from converter.mapping.config import LayerSetting
 from converter.mapping.layout import Parameters
 from converter.mapping.templates.leftovers import Account
@@ -19,7 +18,7 @@ def fill_layers(
     sides: Sides, pairs: Mapping[Source, Pair], norms: Mapping[Source, tuple[Place, str]], account: Account
 ) -> list[Layer]:
     """Gives the layers under the target's names."""
-    written: dict[Found, list[Layer]] = {}
+    written: dict[LayerUse, list[Layer]] = {}
     for source, pair in pairs.items():
         use, norm = source.use, norms.get(source)
         try:

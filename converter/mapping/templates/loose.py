@@ -6,12 +6,10 @@ from collections.abc import Iterator, Mapping
 from math import prod
 
 from converter.graph import Op
-from converter.layers import Layer
-from converter.layers.kinds import Found
+from converter.layers import Layer, LayerUse, NamedBy
 from converter.layers.layer import CONVS, RECURRENT
 from converter.layers.leftovers import MASKED_BELOW
-from converter.layers.names import BY_ATTENTION
-from converter.mapping.porting.attention import pack_projections
+from converter.mapping.porting.attention import with_packed_projections
 from converter.mapping.target import Slot
 from converter.mapping.templates.leftovers import Account
 from converter.mapping.templates.sides import Sides
@@ -68,10 +66,10 @@ def place_the_rest(sides: Sides, account: Account, waiting: Mapping[str, Entry])
             )
 
 
-def place_custom_layers(sides: Sides, account: Account) -> set[Found]:
+def place_custom_layers(sides: Sides, account: Account) -> set[LayerUse]:
     """Layers whose parameters the target holds just as the file does, though not as a standard layer's."""
     standard = {slot.key for place in sides.all_places for slot in place.slots.values()}
-    placed: set[Found] = set()
+    placed: set[LayerUse] = set()
     for source in sides.sources:
         use, kind = source.use, source.layer.kind
         if source.setting or kind in RECURRENT or (kind in CONVS and not sides.layout.is_exporters_own):
@@ -86,24 +84,24 @@ def place_custom_layers(sides: Sides, account: Account) -> set[Found]:
     return placed
 
 
-def place_attention(sides: Sides, account: Account) -> set[Found]:
+def place_attention(sides: Sides, account: Account) -> set[LayerUse]:
     """The projections of a MultiheadAttention that its export cut apart."""
-    modules: dict[str, dict[Found, Layer]] = {}
+    modules: dict[str, dict[LayerUse, Layer]] = {}
     for source in sides.sources if sides.layout.is_exporters_own else ():
-        if source.layer.named_by == BY_ATTENTION and not source.setting:
+        if source.layer.named_by is NamedBy.ATTENTION and not source.setting:
             modules.setdefault(source.layer.name.rpartition(".")[0], {})[source.use] = source.layer
-    placed: set[Found] = set()
+    placed: set[LayerUse] = set()
     for parts in modules.values():
         entries = {layer.name + role: e for layer in parts.values() for role, e in layer.tensors.items()}
-        pack_projections(entries, parts.values())
+        entries = with_packed_projections(entries, parts.values())
         if slots := _slots_for(sides, entries):
             for slot, entry in zip(slots, entries.values()):
-                account.fill(slot, entry, BY_ATTENTION)
+                account.fill(slot, entry, next(iter(parts.values())).name_evidence)
             placed.update(parts)
     return placed
 
 
-def _as_stored(sides: Sides, use: Found) -> Iterator[tuple[str, Entry]]:
+def _as_stored(sides: Sides, use: LayerUse) -> Iterator[tuple[str, Entry]]:
     tensors, dequantized = sides.model.tensors, sides.network.graph.dequantized
     for role, entry in use.layer.tensors.items():
         for name in entry.sources:

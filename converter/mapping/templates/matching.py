@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from converter.errors import ConfigError, MatchError
-from converter.layers import Layer, find_layers
+from converter.layers import Layer
 from converter.mapping.config import Config
 from converter.mapping.layout import Layout
 from converter.mapping.match import Match
 from converter.mapping.plan import Plan
-from converter.mapping.porting.port import names_in
+from converter.mapping.porting.selectors import network_for
 from converter.mapping.target import Target
 from converter.mapping.templates import loose
 from converter.mapping.templates.complete import complete_plan
@@ -49,7 +49,7 @@ def match_template(
     layout = layouts[name] if name else None
     try:
         if layout is None:
-            network = find_layers(model, named=names_in(config))
+            network = network_for(model, config)
             layout = infer_layout(network, target, layouts.values())
         else:
             network = None
@@ -59,7 +59,7 @@ def match_template(
             raise ConfigError(
                 f"{other.where}: the target decides the names, so only `drop` rules apply; use `layers`"
             )
-        network = network or find_layers(model, named=names_in(config))
+        network = network or network_for(model, config)
         if network.problems:
             raise MatchError(*network.problems)
         return _pair(Sides(model, network, target, config, layout, allow_missing))
@@ -96,7 +96,7 @@ def _plan(sides: Sides, account: Account, layers: list[Layer]) -> Plan:
     plan = Plan(
         {slot.key: typed(account.entries[slot.key], slot, dtype) for slot in slots}, sides.layout.name
     )
-    plan.left_out = network.left_out | account.left_out
+    plan.left_out = {**network.left_out, **account.left_out}
     for dropped in sides.pins.dropped:
         names = network.loose[dropped].sources if isinstance(dropped, str) else dropped.layer.sources
         plan.left_out |= dict.fromkeys(names, "dropped by the config")

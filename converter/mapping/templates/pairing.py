@@ -116,7 +116,7 @@ class _Pairer:
             if claims[path] > 1:
                 continue
             if form := self._form_for(source, place):
-                self._take(source, place, form, f"the same name, by {source.layer.named_by}")
+                self._take(source, place, form, f"the same name, by {source.layer.name_evidence}")
             else:
                 self._why_not[source] = f"it does not fit its namesake {place}"
 

@@ -5,14 +5,12 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from converter.errors import ConfigError
-from converter.layers import Network, find_layers
-from converter.layers.kinds import Found
+from converter.layers import LayerUse, Network
 from converter.mapping.config import Config, LayerSetting
 from converter.mapping.config.scope import Scope
 from converter.mapping.described import described_plan
 from converter.mapping.porting.adjusting import Settings, with_neighbours
-from converter.mapping.porting.port import names_in
-from converter.mapping.porting.selectors import Selectors
+from converter.mapping.porting.selectors import Selectors, network_for
 from converter.mapping.rules import RuleIndex
 from converter.reader import Model
 
@@ -23,27 +21,26 @@ _PARTS = (*DIRECTIONS, "query", "key", "value")
 class Pins(NamedTuple):
     """`parts` has the settings for selectors such as `LSTM#0.backward`. `labels` selects each layer."""
 
+    network: Network
     settings: Settings
-    parts: dict[Found, dict[str, LayerSetting]]
-    dropped: set[Found | str]
-    labels: dict[Found, str]
+    parts: dict[LayerUse, dict[str, LayerSetting]]
+    dropped: set[LayerUse | str]
+    labels: dict[LayerUse, str]
 
 
 def read_pins(network: Network, config: Config) -> Pins:
-    network.keep(setting.selector for setting in config.layers)
     selectors = Selectors(network)
-    whole, parts = [], dict[Found, dict[str, LayerSetting]]()
+    whole, parts = [], dict[LayerUse, dict[str, LayerSetting]]()
     for setting in config.layers:
         selector, _, part = setting.selector.rpartition(".")
         found = selectors.find(selector) if part in _PARTS and not selectors.find(setting.selector) else []
-        if len(found) == 1 and isinstance(found[0], Found):
+        if len(found) == 1 and isinstance(found[0], LayerUse):
             parts.setdefault(found[0], {})[part] = setting
         else:
             whole.append(setting)
     problems: list[str] = []
-    settings = with_neighbours(
-        network, selectors.resolve(config._replace(layers=tuple(whole)), problems), problems
-    )
+    network, stated = selectors.resolve(config._replace(layers=tuple(whole)), problems)
+    settings = with_neighbours(network, stated, problems)
     if problems:
         raise ConfigError(*problems)
     dropped = {key for key, setting in settings.items() if setting.drop}
@@ -54,7 +51,7 @@ def read_pins(network: Network, config: Config) -> Pins:
             name = (use in settings and settings[use].name) or use.layer.name
             if index.first(name) or index.first(f"{name}.weight"):
                 dropped.add(use)
-    return Pins(settings, parts, dropped, selectors.position)
+    return Pins(network, settings, parts, dropped, selectors.position)
 
 
 def pinned_sources(model: Model, config: Config) -> tuple[dict[str, frozenset[str]], frozenset[str]]:
@@ -67,9 +64,9 @@ def pinned_sources(model: Model, config: Config) -> tuple[dict[str, frozenset[st
         return {key: frozenset(entry.sources) for key, entry in entries.items()}, frozenset()
     if not config.layers and not config.rules and not config.expect:
         return {}, frozenset()
-    network = find_layers(model, named=names_in(config))
-    pins = read_pins(network, config)
-    held: dict[Found | str, frozenset[str]] = {use: frozenset(use.layer.sources) for use in network.uses}
+    pins = read_pins(network_for(model, config), config)
+    network = pins.network
+    held: dict[LayerUse | str, frozenset[str]] = {use: frozenset(use.layer.sources) for use in network.uses}
     held |= {name: frozenset(entry.sources) for name, entry in network.loose.items()}
     stated = [
         *pins.settings.items(),

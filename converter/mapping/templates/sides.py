@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from converter.errors import ConfigError
-from converter.layers import Network
+from converter.layers import NamedBy, Network
 from converter.layers.layer import RECURRENT
-from converter.layers.names import BY_ATTENTION, BY_SCOPE
 from converter.mapping.config import Config, LayerSetting
 from converter.mapping.config.scope import MOST_SUGGESTIONS
 from converter.mapping.layout import Layout
@@ -42,11 +41,12 @@ class Sides:
         layout: Layout,
         allowed: Sequence[str],
     ) -> None:
-        self.model, self.network, self.target, self.config = model, network, target, config
+        self.model, self.target, self.config = model, target, config
         self.layout, self.allowed = layout, allowed
         self.pins = read_pins(network, config)
-        self.trust = Trust(model)
-        self.adjuster = Adjuster(network, config, layout, self.pins.settings)
+        self.network = self.pins.network
+        self.trust = Trust(model, network.traces)
+        self.adjuster = Adjuster(self.network, config, layout, self.pins.settings)
         self.forms = Forms(layout, is_by_position(target))
         self.sources = list(self._sources())
         self.slots = {slot.name: slot for slot in target.slots}
@@ -119,7 +119,9 @@ class Sides:
             if (name := recovered_name(source.layer)) is not None
             and not (source.setting and source.setting.name)
         }
-        trusted = [name for layer, name in named.items() if layer.named_by not in (BY_SCOPE, BY_ATTENTION)]
+        trusted = [
+            name for layer, name in named.items() if layer.named_by not in (NamedBy.SCOPE, NamedBy.ATTENTION)
+        ]
         kept = [name for name in self.model.weights if "." in name or name in self.network.loose]
         needed = [slot.name for slot in self.target.slots if not may_stay(slot, self.allowed)]
         return Naming(

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from converter.layers import Layer
-from converter.layers.kinds import Found
+from converter.layers import Layer, LayerUse
 from converter.layers.layer import CONVS, NORMS, RECURRENT
 from converter.mapping.config import LayerSetting
 from converter.mapping.gates import directions
@@ -30,7 +29,7 @@ class Form(NamedTuple):
 class Source(NamedTuple):
     """A layer, or one `direction` of it. `label` is what a config calls it."""
 
-    use: Found
+    use: LayerUse
     label: str
     setting: LayerSetting | None
     direction: int | None = None

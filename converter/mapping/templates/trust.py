@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from converter.layers import Layer
+from converter.layers import Layer, LayerUse, NamedBy
 from converter.layers.exporters import Traces
-from converter.layers.kinds import Found
 from converter.layers.layer import CONVS, RECURRENT
-from converter.layers.names import BY_ATTENTION, BY_NODE, own_name
+from converter.layers.names import own_name
 from converter.reader import Model
 from converter.tensor import Entry, steps
 
@@ -15,29 +14,29 @@ _ARITHMETIC = {*steps.BINARY, *steps.FUNCTIONS, *steps.REDUCTIONS}
 
 def recovered_name(layer: Layer) -> str | None:
     """A layer's path. A recurrent stack's first layer may also be `path.0`."""
-    if layer.named_by == BY_NODE:
+    if layer.named_by is NamedBy.NODE:
         return None
     name, index = layer.name.removesuffix("_"), layer.attributes.get("stack_index")
     return f"{name}.{index}".lstrip(".") if index else name
 
 
 class Trust:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, traces: Traces) -> None:
         self._tensors = model.tensors
         self._is_pytorch = model.producer_name == "pytorch"
-        self.traces = Traces(model)
+        self.traces = traces
 
-    def is_name_sound(self, use: Found) -> bool:
+    def is_name_sound(self, use: LayerUse) -> bool:
         """A scope names a matrix, which was only transposed. A vector may hold `1 + weight`."""
         has_matrix = any(entry.tensor.ndim > 1 for entry in use.layer.tensors.values())
         return has_matrix or not self._renamed_vectors(use)
 
-    def changed_vector(self, use: Found) -> str | None:
+    def changed_vector(self, use: LayerUse) -> str | None:
         """The role of a vector that is known to be computed from its parameter, and not to be it."""
         for role in self._renamed_vectors(use):
             # A vector that got further axes was renamed for that.
             is_as_trained = self._tensors[use.layer.tensors[role].sources[0]].ndim == 1
-            keeps_names = self._is_pytorch and use.layer.named_by != BY_NODE
+            keeps_names = self._is_pytorch and use.layer.named_by is not NamedBy.NODE
             if is_as_trained and (keeps_names or use.aliases.get(role, "").startswith("onnx::")):
                 return role
         return next((role for role, entry in self._vectors(use) if self.is_computed(entry)), None)
@@ -48,19 +47,19 @@ class Trust:
             return False
         return any(self._tensors[name].dtype.is_float and own_name(name) for name in entry.sources)
 
-    def folded_norm(self, use: Found) -> str | None:
+    def folded_norm(self, use: LayerUse) -> str | None:
         """torch.export gives a layer the metadata of the batch norm that it folded in."""
         names = (name for op in use.ops for name in self.traces.parameters(op))
         return next((own_name(name) for name in names if name.endswith("running_mean")), None)
 
-    def _vectors(self, use: Found) -> list[tuple[str, Entry]]:
+    def _vectors(self, use: LayerUse) -> list[tuple[str, Entry]]:
         layer = use.layer
         # These change in ways that are understood: by folding, by the order of gates, or by being cut up.
-        if layer.kind in (*CONVS, *RECURRENT, "batch_norm") or layer.named_by == BY_ATTENTION:
+        if layer.kind in (*CONVS, *RECURRENT, "batch_norm") or layer.named_by is NamedBy.ATTENTION:
             return []
         return [(role, e) for role, e in layer.tensors.items() if e.tensor.ndim == 1 and e.sources]
 
-    def _renamed_vectors(self, use: Found) -> list[str]:
+    def _renamed_vectors(self, use: LayerUse) -> list[str]:
         called_with = {name for op in use.ops for name in self.traces.parameters(op)}
         return [
             role
