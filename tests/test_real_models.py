@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 import converter
 from converter.errors import ConversionError
-from converter.frameworks import LAYOUTS
+from converter.frameworks import FRAMEWORKS
 from tests.layers.graphs import arrays, assert_close, plan, session
 from tests.support.models import SHARED_MODELS
 
@@ -26,7 +26,7 @@ SHARED = {path.stem if path.stem != "model" else path.parent.name: path for path
 REFUSALS = {
     **{
         ("kokoro", name): ("no grouped 1-D ConvTranspose", {"variant": "dilated_input"})
-        for name in [*LAYOUTS][1:]
+        for name in [*FRAMEWORKS][1:]
     },
     ("aecmos", "flax"): ("hidden bias of the n gate", {"drop": True}),
     **{
@@ -92,7 +92,7 @@ def test_quantised_minilm_has_the_same_names():
         assert_close(found[name], expected[name], 0.01)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", FRAMEWORKS)
 @pytest.mark.parametrize("name", [*SHARED, "piper", "kokoro"])
 def test_every_weight_is_accounted_for(name, layout):
     model, layers = converter.load(SHARED.get(name) or download(name)), {}

@@ -7,8 +7,7 @@ from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
-from converter.api.layouts import layout_named
-from converter.frameworks import LAYOUTS
+from converter.frameworks import layout_if_named, layout_named
 from converter.lockstep.parts import Candidates
 from converter.mapping.match import Match
 from converter.mapping.plan import Plan
@@ -26,7 +25,7 @@ def parts_of(live: LiveModel, may_be_a_part: bool, reference: Reference, trial: 
 
 
 def calibrated_plan(model: Model, plan: Plan, given: Any) -> Plan:
-    result, layout = copy.copy(plan), layout_named(plan.layout)
+    result, layout = copy.copy(plan), layout_if_named(plan.layout)
     arguments = plan.entries, plan.notes, plan.layers, layout, Samples(given, [model])
     result.entries, result.notes = calibrate_stated(model, *arguments)
     return result
@@ -35,7 +34,7 @@ def calibrated_plan(model: Model, plan: Plan, given: Any) -> Plan:
 def calibrated_match(model: Model, found: Match, samples: Samples) -> Match:
     """For a port that no run has proved."""
     entries, notes = calibrate_stated(
-        model, found.entries, found.notes, found.layers, LAYOUTS[found.layout], samples
+        model, found.entries, found.notes, found.layers, layout_named(found.layout), samples
     )
     return found._replace(entries=entries, notes=notes)
 
@@ -51,4 +50,4 @@ def calibrated_port(
     if not found.proved:
         return calibrated_match(models[0], found, samples)
     parts = partial(parts_of, live, leaves_gaps or len(models) > 1)
-    return calibrate_live(live, found, LAYOUTS[live.layout], zip(models, trials), samples, parts)
+    return calibrate_live(live, found, live.layout, zip(models, trials), samples, parts)

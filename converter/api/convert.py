@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from converter.api.calls import public
 from converter.api.conversion import Conversion
-from converter.api.layouts import EPSILON_KEY, layout_named
 from converter.api.reporting import Report
 from converter.api.sources import ModelSources, load_all
 from converter.errors import ConfigError, ConversionError, OutputError
+from converter.frameworks import layout_if_named, layout_name, layout_named
 from converter.mapping.config import Config, ConfigSource, load_config
 from converter.mapping.plan import Plan
 from converter.mapping.planner import make_plan
 from converter.pipeline import shards
 from converter.pipeline.fitting import fitted
-from converter.pipeline.provenance import metadata_for
+from converter.pipeline.provenance import EPSILON_KEY, metadata_for
 from converter.pipeline.run import Output
 from converter.pipeline.staging import check_replaceable
 from converter.pipeline.stream import Progress
@@ -88,6 +88,7 @@ def convert(
     started = time.perf_counter()
     settings = load_config(
         config,
+        layout_name,
         layout=layout,
         dtype=dtype,
         dequantize=dequantize,
@@ -126,13 +127,13 @@ def convert(
         if target:
             check_replaceable(shards.old_files(path, False) if path else [], read, may_replace)
             found, text = target.find(models, settings, _as_loaders_see_it(path, writer), layout)
-        plan = _plan_of(found) if found else make_plan(loaded, settings, layout_named(settings.layout))
+        plan = _plan_of(found) if found else make_plan(loaded, settings, layout_if_named(settings.layout))
         if calibrate is not None and not found:
             from converter.api.calibrating import calibrated_plan
 
             plan = calibrated_plan(loaded, plan, calibrate)
         if writer:
-            plan = fitted(plan, writer, path or "", layout_named(plan.layout), found is not None)
+            plan = fitted(plan, writer, path or "", layout_if_named(plan.layout), found is not None)
         limits = settings.max_shard_size, read, may_replace
         files = Output(plan, path, *limits) if path else None
         if path and config_path:
@@ -186,10 +187,9 @@ def _epsilon_of(plan: Plan) -> dict[str, str]:
 
 
 def _plan_of(found: Match) -> Plan:
-    from converter.frameworks import LAYOUTS
     from converter.mapping.porting.types import with_loadable_types
 
-    return with_loadable_types(found.plan(), LAYOUTS[found.layout])
+    return with_loadable_types(found.plan(), layout_named(found.layout))
 
 
 def _as_loaders_see_it(path: str | None, writer: Writer | None) -> str | None:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converter.api.sources import prefixes, trials_for
 from converter.errors import ConfigError
-from converter.frameworks import LAYOUTS
+from converter.frameworks import layouts
 from converter.mapping.config import Config
 from converter.mapping.match import Match
 from converter.pipeline.stream import Progress
@@ -52,7 +52,7 @@ def port_to(
         raise ConfigError(
             f"{config.where}: its layers, rules and tensors speak of one ONNX file, not of several"
         )
-    config = config._replace(layout=live.layout, dtype=None)
+    config = config._replace(layout=live.layout.name, dtype=None)
     trials = trials_for(models, Trial(options.inputs, options.shapes, options.outputs))
     for model in models:
         model.check_files(checksums=True)
@@ -80,9 +80,7 @@ def _port(
     if options.proof:
         from converter.lockstep import Settings, Source, port, port_parts
 
-        settings = Settings(
-            config, LAYOUTS[live.layout], options.patterns, options.progress, options.leaves_gaps
-        )
+        settings = Settings(config, live.layout, options.patterns, options.progress, options.leaves_gaps)
         if len(models) == 1 and not options.leaves_gaps:
             return port(live, models[0], trials[0], settings, keep)
         sources = list(map(Source, models, trials, prefixes(models)))
@@ -91,7 +89,7 @@ def _port(
 
     if not live.is_built:
         _build(live, models[0], trials[0])
-    found = match_template(models[0], live.describe(), config, LAYOUTS, options.patterns)
+    found = match_template(models[0], live.describe(), config, layouts(), options.patterns)
     if keep:
         live.assign({key: entry.tensor for key, entry in found.entries.items() if key not in found.kept})
     return found

@@ -13,6 +13,7 @@ from converter.api.calls import public
 from converter.api.factories import Factory
 from converter.api.load import load
 from converter.errors import ConfigError, ConversionError, MissingExtraError
+from converter.frameworks import adapt, layout_name, spelling_for
 from converter.generation.batching import batch_axis
 from converter.generation.program import Body
 from converter.generation.spelling import Spelling
@@ -32,12 +33,6 @@ from converter.writers import Writer, writer_for_path
 if TYPE_CHECKING:
     from converter.proof.given import Trial
 
-SPELLINGS = {
-    "pytorch": "PyTorchSpelling",
-    "keras": "KerasSpelling",
-    "flax": "FlaxSpelling",
-    "mlx": "MlxSpelling",
-}
 _SOURCE_FILE = "model.py"
 _DTYPES = ("float32", "float16", "bfloat16")
 
@@ -133,15 +128,11 @@ class _CheckedFolder(FolderOutput):
 
 
 def _spelling(layout: str, dtype: object) -> Spelling:
-    settings = load_config(None, layout=layout, dtype=dtype)
+    settings = load_config(None, layout_name, layout=str(layout), dtype=dtype)
     name = settings.dtype.name if settings.dtype else _DTYPES[0]
-    if settings.layout not in SPELLINGS:
-        raise ConfigError(f"a model can be generated for {', '.join(SPELLINGS)}, but not for {layout}")
     if name not in _DTYPES:
         raise ConfigError(f"a generated model can be {', '.join(_DTYPES)}, but not {name}")
-    module = importlib.import_module(f"converter.frameworks.{settings.layout}.spelling")
-    spelling: Spelling = getattr(module, SPELLINGS[settings.layout])(name)
-    return spelling
+    return spelling_for(str(settings.layout), name)
 
 
 def _import_framework(spelling: Spelling) -> None:
@@ -168,7 +159,6 @@ def _plan(entries: Mapping[str, Any], spelling: Spelling, path: str) -> tuple[Pl
 def _proved(
     model: Model, network: Network, program: Body, spelling: Spelling, trial: Trial, folder: str
 ) -> list[dict[str, Shape]]:
-    from converter.frameworks.adapting import adapt
     from converter.generation.proving import Proof
     from converter.proof.reference import Reference
 

@@ -9,7 +9,7 @@ from converter.api.calls import public
 from converter.api.filling import Options, port_to
 from converter.api.sources import ModelSources, load_all
 from converter.errors import ConfigError
-from converter.frameworks.adapting import adapt
+from converter.frameworks import adapt, layout_name
 from converter.mapping.config import ConfigSource, load_config
 from converter.mapping.match import Match
 from converter.pipeline.stream import Progress
@@ -53,9 +53,9 @@ def load_into(
     live = adapt(target)
     if not live.holds_weights:
         raise ConfigError(
-            f"{live.label} is a Flax linen module, which holds no weights; "
+            f"{live.label} is a {live.layout.title} module, which holds no weights; "
             "write its variables to a file with converter.convert(model, output, like=module)"
         )
-    settings = load_config(config, layout=live.layout)
+    settings = load_config(config, layout_name, layout=live.layout.name)
     options = Options(inputs, shapes, outputs, allow_missing, proof, progress, calibrate=calibrate)
     return port_to(live, load_all(model), settings, options, keep=True)

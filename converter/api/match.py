@@ -11,6 +11,7 @@ from converter.api.filling import Options
 from converter.api.porting import Like
 from converter.api.sources import load_all
 from converter.errors import ConfigError
+from converter.frameworks import layout_name
 from converter.mapping.config import ConfigSource, load_config
 from converter.mapping.match import Match
 from converter.pipeline.staging import check_text_replaceable, write_text
@@ -51,7 +52,7 @@ def match(
     Raises:
         MatchError: unless every slot is filled, every weight is used, and nothing is left to chance.
     """
-    settings = load_config(config, layout=layout, batchnorm_epsilon=batchnorm_epsilon)
+    settings = load_config(config, layout_name, layout=layout, batchnorm_epsilon=batchnorm_epsilon)
     loaded, *others = load_all(model)
     if others:
         raise ConfigError(

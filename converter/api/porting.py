@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from converter.api.factories import Factory
 from converter.api.filling import Options, for_file, port_to
 from converter.errors import ConfigError
-from converter.frameworks import LAYOUTS
+from converter.frameworks import adapt, layouts
 from converter.mapping.config import Config
 from converter.mapping.match import Match
 from converter.pretrained.configs import Pretrained, names_config, read_config
@@ -62,7 +62,7 @@ class Like:
         if self.pretrained:
             from converter.api.pretrained import port_pretrained
 
-            _check_layout(self.pretrained.label, "pytorch", config, layout)
+            _check_layout(self.pretrained.label, self.pretrained.layout, config, layout)
             return TargetPort(
                 *port_pretrained(self.pretrained, models, config, self._options, self._to_folder)
             )
@@ -81,13 +81,13 @@ class Like:
         """A target that is no template, as a live model; and the options with which it is filled."""
         if not self.pretrained:
             with self._live() as live:
-                _check_layout(live.label, live.layout, config, layout)
+                _check_layout(live.label, live.layout.name, config, layout)
                 yield live, self._options
             return
         from converter.api.pretrained import first_fit
         from converter.pretrained.building import Builder
 
-        _check_layout(self.pretrained.label, "pytorch", config, layout)
+        _check_layout(self.pretrained.label, self.pretrained.layout, config, layout)
         builder = Builder(self.pretrained, models)
         with builder.opened():
             live, _ = first_fit(builder, self.pretrained.classes, models, config, self._options)
@@ -102,10 +102,10 @@ class Like:
                 f"{template.label}: a template cannot be run, so it takes one ONNX file; "
                 "for several, name your model's code or its config.json with --like"
             )
-        found = match_template(
-            models[0], describe_template(template), config, LAYOUTS, self._options.patterns
-        )
-        found = in_loading_order(found, template)
+        known = layouts()
+        target = describe_template(template, known.values())
+        found = match_template(models[0], target, config, known, self._options.patterns)
+        found = in_loading_order(found, template, known[found.layout])
         if self._options.calibrate is None:
             return found
         from converter.api.calibrating import calibrated_match
@@ -115,8 +115,6 @@ class Like:
 
     @contextmanager
     def _live(self) -> Iterator[LiveModel]:
-        from converter.frameworks.adapting import adapt
-
         with self._factory.built() if self._factory else nullcontext(self._like) as built:
             yield adapt(built)
 

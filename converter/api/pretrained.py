@@ -9,7 +9,7 @@ import numpy as np
 
 from converter.api.filling import Options, for_file, port_to
 from converter.errors import MatchError, WeightportError
-from converter.frameworks.adapting import adapt
+from converter.frameworks import adapt
 from converter.lockstep import NoPartFits
 from converter.mapping.config import Config
 from converter.mapping.match import Match

@@ -14,6 +14,7 @@ from converter.api.load import load
 from converter.api.tuned import Solved, Tuned, from_checkpoint
 from converter.checkpoints import is_checkpoint_path
 from converter.errors import ConfigError, ConversionError, OutputError
+from converter.frameworks import layout_name
 from converter.mapping.config import ConfigSource, load_config
 from converter.pipeline.staging import check_replaceable
 from converter.pipeline.stream import Progress
@@ -146,6 +147,7 @@ def refit(
         raise ConfigError("refit takes one ONNX file at a time")
     settings = load_config(
         config,
+        layout_name,
         layout=layout,
         dtype=dtype,
         dequantize=dequantize,

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from converter.api.layouts import EPSILON_KEY, layout_named
 from converter.checkpoints import Checkpoint, open_checkpoint
 from converter.errors import ConfigError, WeightportError
+from converter.frameworks import layout_if_named
 from converter.mapping.config import Config, load_config
 from converter.mapping.plan import Plan
 from converter.mapping.planner import make_plan
+from converter.pipeline.provenance import EPSILON_KEY
 from converter.pipeline.stream import Progress
 from converter.reader import Model
 from converter.refitting import stated
@@ -110,10 +111,10 @@ def from_checkpoint(model: Model, tuned: Tuned) -> Solved:
     def find(source: Model) -> Plan:
         if like:
             return like.find([source], own, None, tuned.insisted_layout).match.plan()
-        return make_plan(source, own, layout_named(config.layout))
+        return make_plan(source, own, layout_if_named(config.layout))
 
     plan = find(model)
-    tensors = named_tensors(tuned.checkpoint, plan.layout)
+    tensors = named_tensors(tuned.checkpoint, layout_if_named(plan.layout))
     return from_plans(model, plan, find, tuned, tuned.checkpoint.label, tensors)
 
 
@@ -126,7 +127,7 @@ def from_plans(
     tensors: Mapping[str, Any],
 ) -> Solved:
     """`old` is the port, and `find` gives it for a parted model."""
-    config, layout = tuned.config, layout_named(old.layout)
+    config, layout = tuned.config, layout_if_named(old.layout)
 
     def attempt(parts: Parted) -> Solved:
         plan, entries = old, old.entries
@@ -166,7 +167,7 @@ def from_plans(
 def _norms(model: Model, plan: Plan, entries: Mapping[str, Entry], config: Config) -> Iterator[Norm]:
     from converter.refitting.norms import norms_in
 
-    yield from norms_in(model, entries, plan.layers, layout_named(plan.layout), config.batchnorm_epsilon)
+    yield from norms_in(model, entries, plan.layers, layout_if_named(plan.layout), config.batchnorm_epsilon)
 
 
 def _with_recorded_epsilon(config: Config, checkpoint: Checkpoint, has_target: bool) -> Config:

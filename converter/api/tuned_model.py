@@ -11,7 +11,6 @@ from converter.api.filling import port_to
 from converter.api.sources import trials_for
 from converter.api.tuned import Solved, Tuned, from_plans, with_parting
 from converter.errors import ConfigError, WeightportError
-from converter.frameworks import LAYOUTS
 from converter.mapping.match import Match
 from converter.pretrained.saving import stored_keys
 from converter.proof.given import Trial
@@ -32,7 +31,7 @@ def from_model(model: Model, tuned: Tuned) -> Iterator[Solved]:
     with tuned.like.opened([model], tuned.config, tuned.insisted_layout) as (live, options):
         if not (live.holds_weights or tuned.checkpoint):
             raise ConfigError(
-                f"{live.label} is a Flax linen module, which holds no weights; "
+                f"{live.label} is a {live.layout.title} module, which holds no weights; "
                 "save its variables, and call converter.refit(model, checkpoint, output, like=module)"
             )
         (trial,) = trials_for([model], Trial(options.inputs, options.shapes, options.outputs))
@@ -73,7 +72,7 @@ def from_model(model: Model, tuned: Tuned) -> Iterator[Solved]:
 def _given(live: LiveModel, tuned: Tuned) -> Given:
     """By the model's own keys. A counter of training steps is no part of it."""
     slots = {key: each.slot for key, each in live.survey.parameters.items()}
-    counters = LAYOUTS[live.layout].counters
+    counters = live.layout.counters
     if not tuned.checkpoint:
         # Copied now: the model holds other values at times, and some frameworks mind other threads.
         spool, keys = Spool(), (key for key in slots if key.rpartition(".")[2] not in counters)

@@ -9,9 +9,9 @@ from typing import Any
 
 from converter.api.calls import public
 from converter.api.load import load
-from converter.api.weights import load_weights
 from converter.errors import ConfigError
-from converter.frameworks.adapting import adapt
+from converter.frameworks import adapt
+from converter.frameworks.loading import load_weights
 from converter.graph import build_graph
 from converter.proof.inputs import Trial
 from converter.proof.judging import Tolerance

@@ -12,9 +12,10 @@ from converter import hub
 from converter.batches.finding import ModelFile, find_models
 from converter.batches.options import ConfigText, checked
 from converter.errors import WeightportError
+from converter.frameworks import layout_name
 from converter.mapping.config.document import Item
 from converter.mapping.config.loading import shipped_configs
-from converter.mapping.config.schema import OPTION_KEYS, read_config
+from converter.mapping.config.schema import option_keys, read_config
 from converter.mapping.config.yaml_text import read_file
 from converter.paths import expanded, native
 
@@ -23,18 +24,18 @@ def read_job_list(path: str, flags: Mapping[str, Any]) -> list[ModelFile]:
     """A job's own keys override `flags`, which override the list's `defaults`."""
     base = os.path.dirname(path)
     read_once = cache(ConfigText.read)
-    option_keys = {
+    keys = {
         "config": lambda item: _config(item, base, read_once),
         # A path object is never taken for the name of code. A config.json only chooses an installed class.
         "like": lambda item: item.text() if hub.is_address(item.text()) else Path(base, _path(item)),
-        **OPTION_KEYS,
+        **option_keys(layout_name),
     }
-    job_keys = {"model": _path, "output": _output, **option_keys}
+    job_keys = {"model": _path, "output": _output, **keys}
     root = read_file(path)
     sections: dict[str, Any] = (
         {"jobs": root}
         if isinstance(root.value, list)
-        else root.fields({"defaults": lambda item: item.fields(option_keys), "jobs": lambda item: item})
+        else root.fields({"defaults": lambda item: item.fields(keys), "jobs": lambda item: item})
     )
     if "jobs" not in sections or not sections["jobs"].items():
         raise root.error("the list has no `jobs`")
@@ -66,7 +67,7 @@ def _path(item: Item) -> str:
 
 def _config(item: Item, base: str, read: Callable[[str], ConfigText]) -> Any:
     if isinstance(item.value, dict):
-        read_config(item, None)  # Only here do its errors have lines.
+        read_config(item, None, layout_name)  # Only here do its errors have lines.
         return _plain(item)
     path = os.path.join(base, _path(item))
     shipped = shipped_configs().get(item.text().lower().removesuffix(".yaml"))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from converter import hub
 from converter.api.factories import Factory
 from converter.errors import ConfigError
+from converter.frameworks import adapt, layout_name
 from converter.mapping.config import Config, load_config
 from converter.mapping.config.loading import find_config
 from converter.writers import find_writer, writer_for_path
@@ -41,7 +42,7 @@ class ConfigText(NamedTuple):
         from converter.mapping.config.schema import read_config
         from converter.mapping.config.yaml_text import read_text
 
-        return read_config(read_text(self.data, self.path), self.path)
+        return read_config(read_text(self.data, self.path), self.path, layout_name)
 
 
 def with_config_read(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -61,7 +62,7 @@ def checked(options: Mapping[str, Any], output: str | None = None) -> dict[str, 
     for_target = {name: flags.pop(name) for name in _FOR_A_TARGET if name in flags}
     if isinstance(source, Config):
         raise ConfigError("a batch needs its config as a path, a shipped config's name or a dict")
-    config = load_config(source.config() if isinstance(source, ConfigText) else source, **flags)
+    config = load_config(source.config() if isinstance(source, ConfigText) else source, layout_name, **flags)
     result = {name: getattr(config, name) for name in flags} | for_target
     if "dtype" in result:
         result["dtype"] = result["dtype"].name
@@ -101,8 +102,6 @@ def _target(like: Any) -> object:
         return like
     if not is_live(like):
         return _existing(like, "template")
-    from converter.frameworks.adapting import adapt
-
     return adapt(like).model
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import argparse
 
-from converter.api.generate import SPELLINGS, Generation, generate
+from converter.api.generate import Generation, generate
 from converter.cli.options import add_input_flags, add_output_flags, input_options, printing_to_stderr, typed
 from converter.cli.progress import progress_bar
+from converter.frameworks import generated_layouts, layout_name
 from converter.mapping.config import spelling
 from converter.text import byte_size, counted, printable
 
@@ -18,7 +19,12 @@ EXAMPLE = """example:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="an ONNX file, or hf://owner/repo/path.onnx")
-    add("--layout", required=True, type=typed(spelling.layout), help=f"the framework: {', '.join(SPELLINGS)}")
+    add(
+        "--layout",
+        required=True,
+        type=typed(layout_name),
+        help=f"the framework: {', '.join(generated_layouts())}",
+    )
     add("-o", "--output", required=True, metavar="FOLDER", help="where to write model.py and its weights")
     add("--dtype", type=typed(spelling.float_dtype), help="float16 or bfloat16; the default is float32")
     add_input_flags(parser)

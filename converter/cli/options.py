@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, redirect_stdout
 from typing import Any, TypeVar
 
+from converter.frameworks import FRAMEWORKS, layout_name
 from converter.mapping.config import spelling
 
 T = TypeVar("T")
@@ -34,8 +35,8 @@ def add_target_flags(parser: argparse.ArgumentParser) -> None:
     add("-c", "--config", help="a YAML file, or a shipped config: arcface-r50, arcface-r100")
     add(
         "--layout",
-        type=typed(spelling.layout),
-        help=f"use a framework's names and axis order: {', '.join(spelling.LAYOUTS)}",
+        type=typed(layout_name),
+        help=f"use a framework's names and axis order: {', '.join(FRAMEWORKS)}",
     )
     add(
         "--batchnorm-epsilon",

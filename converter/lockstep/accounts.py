@@ -117,7 +117,7 @@ class Accounts:
         placed = {name for entry in entries.values() for name in entry.sources}
         left_out = {name: self._why_left_out(name) for name in self._model.weights if name not in placed}
         return Match(
-            self._live.layout,
+            self._live.layout.name,
             entries,
             {key: self._evidence.get(key, "") for key in entries if key not in kept},
             kept,

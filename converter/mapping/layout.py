@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import ClassVar, TypeAlias
 
 from converter.layers.layer import CONVS, NORMS, RECURRENT, Layer
 from converter.mapping.gates import Direction, directions
-from converter.tensor import DType, Entry, steps
+from converter.mapping.target import Slot
+from converter.tensor import DType, Entry, Tensor, steps
 
 # By the framework's name for each, in the framework's order.
 Parameters: TypeAlias = dict[str, Entry]
@@ -18,9 +19,14 @@ TRANSPOSED = "transposed"
 
 
 class Layout:
-    """A method raises ValueError for a layer that the framework cannot represent.
+    """A subclass needs `name`, `title`, `names`, `metadata_format` and `conv_weight`.
+
+    A layer's tensors come in ONNX's axis order, and a linear layer's weight as [out, in]. A method raises
+    ValueError for a layer that the framework cannot represent.
 
     Attributes:
+        name, title: as `--layout` takes it, and as messages give it.
+        channels_last: whether the framework's feature maps have their channels last.
         names: by kind, the parameter name for each role.
         variants: by kind, the framework's other classes for it.
         epsilons: by kind of norm, the framework's default.
@@ -28,6 +34,8 @@ class Layout:
         offers_same: whether users reach for the framework's "same" padding.
         metadata_format: the `format` in a file's metadata, without which transformers rejects the file.
         counters: the names of the numbers that only count training steps.
+        training_state: the starts of the keys under which its files hold an optimizer or metrics.
+        loading_note: a warning about the files that need `group_attributes`.
         spells_dots_as_underscores: whether a layer `a.0` may be called `a_0`.
         is_exporters_own: whether exported files name and shape their weights as this framework does.
     """
@@ -42,6 +50,8 @@ class Layout:
     offers_same: ClassVar[bool] = False
     metadata_format: ClassVar[str]
     counters: ClassVar[tuple[str, ...]] = ()
+    training_state: ClassVar[tuple[str, ...]] = ()
+    loading_note: ClassVar[str] = ""
     spells_dots_as_underscores: ClassVar[bool] = False
     is_exporters_own: ClassVar[bool] = False
     direction_prefixes: ClassVar[tuple[str, str]] = ("forward.", "backward.")
@@ -58,6 +68,8 @@ class Layout:
             return {
                 name: entry for part in self.recurrent_parts(layer, variant) for name, entry in part.items()
             }
+        if layer.kind not in self.names:
+            raise ValueError(f"{self.title} has no {layer.kind} layer")
         tensors = dict(layer.tensors)
         if layer.kind in CONVS:
             tensors["weight"] = self.conv_weight(layer, variant)
@@ -82,6 +94,7 @@ class Layout:
         return name if count == 1 else self.direction_prefixes[direction] + name
 
     def conv_weight(self, layer: Layer, variant: str | None) -> Entry:
+        """From [out, in / groups, *kernel], or for a transposed conv from [in, out / groups, *kernel]."""
         raise NotImplementedError
 
     def linear_weight(self, layer: Layer, variant: str | None) -> Entry:
@@ -95,7 +108,7 @@ class Layout:
         return layer.tensors["weight"]
 
     def cell(self, direction: Direction, variant: str | None) -> Parameters:
-        raise NotImplementedError
+        raise ValueError(f"{self.title} has no {direction.kind} layer")
 
     def module_name(self, layer: Layer) -> str:
         """Most frameworks have one module for each layer of a recurrent stack."""
@@ -116,6 +129,21 @@ class Layout:
     def loads(self, dtype: DType) -> bool:
         """Whether the framework's usual call reads this floating-point type."""
         return True
+
+    def weights_in(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A file's tensors as the framework's loader names them, without the state of training."""
+        return {name: each for name, each in tensors.items() if not name.startswith(self.training_state)}
+
+    def own_template(self, slots: Sequence[Slot], attributes: Mapping[str, Mapping[str, str]]) -> list[Slot]:
+        """If only this framework writes such keys, the slots with their true names; otherwise none.
+
+        `attributes` are the texts on an HDF5 file's groups.
+        """
+        return []
+
+    def loading_order(self, lists: Mapping[str, Mapping[str, Sequence[str]]]) -> list[str]:
+        """The keys that the loader takes by position, given the lists on an HDF5 file's groups."""
+        return []
 
     def group_attributes(
         self, keys: Collection[str], path: str = "", layers: Iterable[Layer] = ()

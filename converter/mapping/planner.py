@@ -55,7 +55,7 @@ def _first_plan(model: Model, config: Config, layout: Layout | None, problems: l
         return port(model, config, layout, problems)
     if config.layers or config.expect or config.fold_batchnorm or config.batchnorm_epsilon is not None:
         wanted = "layers and batch-norm options need a layout"
-        raise ConfigError(f"{config.where}: {wanted}: add --layout pytorch, keras, flax, flax-linen or mlx")
+        raise ConfigError(f"{config.where}: {wanted}: add --layout with the name of your framework")
     if config.dequantize:
         from converter.mapping.dequantizing import dequantize
 

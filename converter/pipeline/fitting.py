@@ -13,11 +13,6 @@ from converter.writers import Writer
 if TYPE_CHECKING:
     from converter.mapping.layout import Layout
 
-_BY_NAME = (
-    "Keras loads this file into top-level layers only, and leaves those of a nested model as they were; "
-    "if yours has one, convert with --like"
-)
-
 
 def fitted(plan: Plan, writer: Writer, path: str, layout: Layout | None, has_target: bool = False) -> Plan:
     """`layout` is the one that the plan names. With `has_target`, the user's model gave the keys."""
@@ -54,8 +49,8 @@ def _in_conventions_of(layout: Layout, plan: Plan, writer: Writer, path: str, ha
     if ".h5" in writer.suffixes:
         layers = [] if has_target else plan.layers
         plan.group_attributes = layout.group_attributes(plan.entries, path, layers)
-        if layers and plan.group_attributes:
-            plan.notes.append(_BY_NAME)
+        if layers and plan.group_attributes and layout.loading_note:
+            plan.notes.append(layout.loading_note)
     return plan
 
 

@@ -11,6 +11,9 @@ from converter.reader import Model
 from converter.text import printable
 from converter.version import __version__
 
+# In a checkpoint's metadata: the epsilon that its batch norms were ported for.
+EPSILON_KEY = "weightport.batchnorm_epsilon"
+
 
 def _source(model: Model) -> dict[str, object]:
     return {

@@ -34,6 +34,7 @@ class Pretrained(NamedTuple):
     library: str
     classes: list[str]
     settings: dict[str, Any]
+    layout: str = "pytorch"
 
 
 def names_config(like: object, to_folder: bool) -> bool:

@@ -17,7 +17,7 @@ import numpy as np
 from converter.errors import ConversionError
 from converter.layers.layer import CONVS
 from converter.mapping.target import Slot, Target
-from converter.proof.calling import Watcher, leaves, replaced
+from converter.proof.calling import Watcher, bind, leaves, replaced, watching_classes
 from converter.proof.failures import RunError, run_error
 from converter.proof.members import member, member_paths
 from converter.proof.survey import Survey, type_name
@@ -27,6 +27,7 @@ from converter.tensor.origins import check_watched
 from converter.text import suggestion
 
 if TYPE_CHECKING:
+    from converter.mapping.layout import Layout
     from converter.proof.inputs import Feed
     from converter.reader import Model
 
@@ -52,10 +53,12 @@ class Loan:
 
 
 class LiveModel(ABC):
-    """A run is `with live.inference(): live.call(live.to_tensors(arrays))`; `run` does all three."""
+    """A framework's adapter sets `layout` and writes the abstract methods.
 
-    layout: str
-    channels_last = True
+    A run is `with live.inference(): live.call(live.to_tensors(arrays))`; `run` does all three.
+    """
+
+    layout: Layout
     # Whether values put into the model stay in the user's own object.
     holds_weights = True
     # Whether `call` can run a member or a method in the place of the model.
@@ -69,6 +72,7 @@ class LiveModel(ABC):
     def __init__(self, model: Any) -> None:
         self.model = model
         self.label = type(model).__name__
+        self.channels_last = self.layout.channels_last
         self._is_noisy = False
 
     @cached_property
@@ -113,7 +117,9 @@ class LiveModel(ABC):
 
     def describe(self) -> Target:
         slots = [parameter.slot for parameter in self.survey.parameters.values()]
-        return Target(self.label, self.layout, slots, self.survey.modules, None, lambda: self.file_keys(None))
+        return Target(
+            self.label, self.layout.name, slots, self.survey.modules, None, lambda: self.file_keys(None)
+        )
 
     def tracer(self) -> Any:
         """The `Tracer` of the `tracing` module in this adapter's folder."""
@@ -124,6 +130,14 @@ class LiveModel(ABC):
         """The names that the model's own loader wants in such a file, in order, each with its key."""
         parameters = self.survey.parameters.items()
         return {name: key for key, parameter in parameters for name in (key, *parameter.aliases)}
+
+    def key_for(self, name: str) -> str:
+        """The key of the parameter that a file holds under that name."""
+        return name
+
+    def load_own_file(self, path: str) -> set[str] | None:
+        """If the file is one that only the framework can place, load it and give its element types."""
+        return None
 
     def value(self, key: str) -> Array:
         """A copy of a parameter, in float32 if its own type is narrower."""
@@ -177,13 +191,14 @@ class LiveModel(ABC):
     def _note_silence(self) -> None:
         self.was_silenced = True
 
-    @abstractmethod
     def call(self, tensors: Mapping[str, Any]) -> Any:
         """Bind the inputs to the model's parameters, and call it."""
+        args, kwargs = bind(self.signature(), tensors)
+        return member(self.model, self.part)(*args, **kwargs)
 
-    @abstractmethod
     def signature(self) -> inspect.Signature:
         """That of the function which takes the inputs."""
+        return inspect.signature(member(self.model, self.part))
 
     def declared_shapes(self) -> Sequence[Sequence[int | None]]:
         """The shapes of the inputs, in order, if the model states them."""
@@ -261,7 +276,8 @@ class LiveModel(ABC):
         """Create the parameters, in a framework that waits for the first input."""
 
     @abstractmethod
-    def is_array(self, value: Any) -> bool: ...
+    def is_array(self, value: Any) -> bool:
+        """Whether it is one of the framework's arrays, which have a `shape` and a `dtype`."""
 
     @abstractmethod
     def to_numpy(self, value: Any) -> Array | None:
@@ -271,7 +287,8 @@ class LiveModel(ABC):
     def _to_tensor(self, array: Array) -> Any: ...
 
     @abstractmethod
-    def _survey(self) -> Survey: ...
+    def _survey(self) -> Survey:
+        """Every parameter and buffer, each with a handle for `_read` and `_write`, and their modules."""
 
     @abstractmethod
     def _read(self, handle: Any) -> Any:
@@ -285,15 +302,17 @@ class LiveModel(ABC):
     def _write(self, handles: Sequence[Any], values: Iterable[Any]) -> None: ...
 
     @abstractmethod
-    def _enter_inference(self, stack: ExitStack) -> None: ...
+    def _enter_inference(self, stack: ExitStack) -> None:
+        """Switch to inference mode, and push onto the stack whatever puts the model back as it was."""
 
     def _draws(self) -> Iterable[tuple[Any, str, Callable[..., Any]]]:
         """The framework's random functions, each as its owner, its name and what stands in for it."""
         return ()
 
-    @abstractmethod
     def _watching(self, watch: Watcher) -> AbstractContextManager[Any]:
         """Report the calls of the surveyed modules."""
+        paths = {id(module): path for path, module in self.survey.objects.items()}
+        return watching_classes(self.survey.objects.values(), lambda module: paths.get(id(module)), watch)
 
 
 def widened(array: Array) -> Array:

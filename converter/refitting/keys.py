@@ -7,18 +7,12 @@ from typing import NamedTuple
 
 from converter.checkpoints import Checkpoint
 from converter.errors import MatchError
+from converter.mapping.layout import Layout
 from converter.mapping.patterns import is_allowed
 from converter.refitting.comparing import are_same
 from converter.tensor import DType, Shape, Tensor
 from converter.text import collapsed, suggestion
 
-_KERAS_TRAINING_STATE = (
-    "optimizer/",
-    "optimizer_weights/",
-    "metrics/",
-    "_compile_metrics/",
-    "compile_metrics/",
-)
 _MOST_SUGGESTIONS = 3
 
 
@@ -43,19 +37,10 @@ class Given(NamedTuple):
     surplus: Sequence[str] = ()
 
 
-def named_tensors(checkpoint: Checkpoint, layout: str | None) -> dict[str, Tensor]:
+def named_tensors(checkpoint: Checkpoint, layout: Layout | None) -> dict[str, Tensor]:
     """As the framework's loader sees them, and without the state of training."""
     tensors = {original: checkpoint.tensors[name] for name, original in checkpoint.original_names().items()}
-    if layout == "keras":
-        kept = (item for item in tensors.items() if not item[0].startswith(_KERAS_TRAINING_STATE))
-        return {name.removeprefix("model_weights/"): tensor for name, tensor in kept}
-    if layout == "flax":
-        return {
-            name: tensor
-            for name, tensor in tensors.items()
-            if "rngs" not in name.replace("/", ".").split(".")
-        }
-    return tensors
+    return layout.weights_in(tensors) if layout else tensors
 
 
 def given_for(

@@ -11,7 +11,7 @@ import onnx
 import pytest
 
 import converter
-from converter.api.generate import SPELLINGS
+from converter.frameworks import spelling_for
 from scripts import make_arcface
 from tests.generation.generated import LAYOUTS, generated, outputs
 from tests.generation.graphs import Graph, assert_close, truth
@@ -207,7 +207,7 @@ def test_text_in_an_attribute_is_refused(tmp_path):
 def test_no_attribute_of_the_base_class_can_be_taken(layout, base):
     package, _, name = base.rpartition(".")
     cls = getattr(importlib.import_module(package), name)
-    spelling = getattr(importlib.import_module(f"converter.frameworks.{layout}.spelling"), SPELLINGS[layout])
+    spelling = spelling_for(layout)
     names = {name for name in dir(cls if layout == "flax" else cls()) if re.fullmatch("[a-z].*[^_]", name)}
     assert names <= set(spelling.reserved.split())
 

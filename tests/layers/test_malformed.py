@@ -10,7 +10,7 @@ import pytest
 from onnx import helper
 
 from converter.errors import WeightportError
-from converter.frameworks import LAYOUTS
+from converter.frameworks import FRAMEWORKS
 from tests.layers.graphs import Graph
 from tests.layers.test_norm_forms import FORMS
 
@@ -82,7 +82,7 @@ def test_damaged_nodes(form):
         for _ in range(choose.randint(1, 4)):
             damage(graph, choose)
         options = choose.choice([{}, {"fold_batchnorm": True}, {"batchnorm_epsilon": 1e-3}])
-        layout = choose.choice([*LAYOUTS, *[None] * (not options)])
+        layout = choose.choice([*FRAMEWORKS, *[None] * (not options)])
         try:
             with warnings.catch_warnings(action="ignore"):
                 for tensor in graph.plan(layout, dequantize=True, **options).tensors.values():

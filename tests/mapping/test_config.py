@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import converter
+from converter.frameworks import layout_name
 from converter.mapping.config import load_config, spelling
 
 TYPED = (
@@ -23,7 +24,7 @@ LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" fo
 def read(tmp_path):
     def read(content, **options):
         (tmp_path / "c.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_config(tmp_path / "c.yaml", **options)
+        return load_config(tmp_path / "c.yaml", layout_name, **options)
 
     return read
 

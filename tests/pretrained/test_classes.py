@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import converter
 from converter.cli import main
-from converter.frameworks.adapting import adapt
+from converter.frameworks import adapt
 from converter.pretrained.saving import config_text, stored_keys
 from tests.support import exports
 from tests.support.exports import WIDTHS, assert_opens_as, trained

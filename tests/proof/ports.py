@@ -9,7 +9,7 @@ import torch
 from onnx import TensorProto, helper, numpy_helper
 
 import converter
-from converter.frameworks.adapting import adapt
+from converter.frameworks import adapt
 from converter.graph import build_graph
 from converter.proof.inputs import Trial, candidate_feeds
 from converter.proof.reference import Reference

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import converter
-from converter.frameworks.adapting import adapt
+from converter.frameworks import adapt
 from converter.proof.inputs import Feed
 from converter.tensor import DTYPES, Streamed
 from tests.proof.ports import exported
@@ -124,7 +124,7 @@ def nested_keras():
 def test_keras_loads_a_file_with_these_keys(name, tmp_path, rng):
     import h5py
 
-    from converter.frameworks import LAYOUTS
+    from converter.frameworks import layout_named
 
     live, path = nested_keras(), tmp_path / name
     live.model.compile("adam", "mse")
@@ -132,7 +132,7 @@ def test_keras_loads_a_file_with_these_keys(name, tmp_path, rng):
     keys = live.file_keys(name)
     with h5py.File(path, "w") as file:
         file.update({stored: values[key] for stored, key in keys.items()})
-        for group, attributes in LAYOUTS["keras"].group_attributes(keys).items():
+        for group, attributes in layout_named("keras").group_attributes(keys).items():
             (file[group] if group else file).attrs.update(attributes)
     other = nested_keras()
     other.model.load_weights(path)

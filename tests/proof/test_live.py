@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import converter
-from converter.frameworks.adapting import adapt
+from converter.frameworks import adapt
 from converter.proof.inputs import Feed
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
@@ -80,7 +80,7 @@ def snapshot(live):
 def test_description_and_calls(layout):
     live = built(build(layout), 2, 4)
     target = live.describe()
-    assert live.layout == target.layout == layout
+    assert live.layout.name == target.layout == layout
     shared = "tied" if "tied" in target.modules else "zeta"
     assert [(path, module.kind) for path, module in target.modules.items()] == [
         (shared, "linear"),
@@ -171,7 +171,7 @@ def test_an_nnx_cell_is_one_module():
 
 def test_other_objects_are_refused_without_importing_a_framework():
     code = (
-        "import sys, converter; from converter.frameworks.adapting import adapt\n"
+        "import sys, converter; from converter.frameworks import adapt\n"
         "try: adapt({})\n"
         "except converter.ConfigError: print({'torch', 'keras', 'jax', 'mlx'} & set(sys.modules))"
     )

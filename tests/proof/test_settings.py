@@ -9,7 +9,7 @@ from torch import nn
 
 import converter
 from converter.api.verify import verify
-from converter.frameworks.adapting import adapt
+from converter.frameworks import adapt
 from converter.layers import Layer, find_layers
 from converter.mapping.target import Module
 from converter.proof.inputs import Feed

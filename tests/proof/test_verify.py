@@ -13,7 +13,7 @@ from torch import nn
 
 import converter
 from converter.api.verify import verify
-from converter.frameworks.adapting import adapt
+from converter.frameworks import adapt
 from converter.graph import build_graph
 from converter.proof.inputs import Trial, candidate_feeds
 from converter.proof.reference import Reference

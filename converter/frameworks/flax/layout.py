@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from converter.layers.entries import is_filled_with
 from converter.layers.layer import NORMS, Layer
 from converter.mapping.gates import USUAL_ORDER, Direction
 from converter.mapping.layout import Layout, Parameters, role_names, spatial_axes
-from converter.tensor import Entry, steps
+from converter.mapping.target import Slot
+from converter.tensor import Entry, Tensor, steps
+
+_COLLECTIONS = ("params.", "batch_stats.")
 
 
 class Flax(Layout):
@@ -42,6 +46,9 @@ class Flax(Layout):
     def unusual_settings(self, layer: Layer) -> list[str]:
         is_wide = layer.kind == "prelu" and layer.tensors["weight"].tensor.size > 1
         return ["a PReLU with a slope for each channel"] if is_wide else []
+
+    def weights_in(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: each for name, each in tensors.items() if "rngs" not in re.split("[./]", name)}
 
     def cell(self, direction: Direction, variant: str | None) -> Parameters:
         direction.require_reset_after(self.title)
@@ -86,3 +93,7 @@ class FlaxLinen(Flax):
         # linen names the members of a list `layers_0`, `layers_1` and so on.
         path = re.sub(r"\.(\d+)(?=\.)", r"_\1", super().key(layer, parameter))
         return f"{collection}.{path}"
+
+    def own_template(self, slots: Sequence[Slot], attributes: Mapping[str, Mapping[str, str]]) -> list[Slot]:
+        is_own = all(slot.name.startswith(_COLLECTIONS) for slot in slots)
+        return [slot._replace(name=slot.name.partition(".")[2]) for slot in slots] if is_own else []

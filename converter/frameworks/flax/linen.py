@@ -14,6 +14,7 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from converter.errors import ConfigError
 from converter.frameworks.flax.arrays import JaxModel
 from converter.frameworks.flax.convs import conv_attributes
+from converter.frameworks.flax.layout import FlaxLinen
 from converter.layers.layer import CONVS, RECURRENT
 from converter.mapping.target import Module
 from converter.proof.calling import Watcher, bind, inference_keywords, joined
@@ -42,7 +43,7 @@ _TRAINED = ("params", "batch_stats")
 class LinenModel(JaxModel):
     """A parameter's handle is its path, as a tuple that starts with its collection."""
 
-    layout = "flax-linen"
+    layout = FlaxLinen()
     holds_weights = False
 
     def __init__(self, model: Any) -> None:
@@ -54,6 +55,9 @@ class LinenModel(JaxModel):
     @property
     def is_built(self) -> bool:
         return self._built_for is not None
+
+    def key_for(self, name: str) -> str:
+        return name.replace("/", ".")
 
     def signature(self) -> inspect.Signature:
         return inspect.signature(self.model.__call__)

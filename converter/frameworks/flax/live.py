@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +12,7 @@ from flax.traverse_util import unflatten_dict
 
 from converter.frameworks.flax.arrays import JaxModel
 from converter.frameworks.flax.convs import conv_attributes
+from converter.frameworks.flax.layout import Flax
 from converter.layers.layer import CONVS, RECURRENT
 from converter.mapping.target import Module
 from converter.proof.calling import Watcher, bind, inference_keywords, joined, replaced, watching_classes
@@ -42,16 +42,13 @@ _PATH = "weightport_path"
 class FlaxModel(JaxModel):
     """A parameter's handle is its path, as a tuple."""
 
-    layout = "flax"
+    layout = Flax()
     has_parts = True
     _is_watched = False
 
     def _children(self, module: Any) -> Mapping[str, Any]:
         modules = ((name, child) for name, child in vars(module).items() if isinstance(child, nnx.Module))
         return {name: child for name, child in modules if not isinstance(child, _CONTAINERS)}
-
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(member(self.model, self.part))
 
     def call(self, tensors: Mapping[str, Any], state: Mapping[str, Any] | None = None) -> Any:
         """The arrays in `state` stand in for the parameters with those keys."""

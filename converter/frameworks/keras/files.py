@@ -11,7 +11,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from converter.frameworks.keras.layout import TOP_LEVEL
+from converter.frameworks.keras.templates import TOP_LEVEL
 from converter.proof.calling import replaced
 
 

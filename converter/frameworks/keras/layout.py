@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import posixpath
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import ClassVar
 
 from converter.errors import OutputError
+from converter.frameworks.keras.templates import (
+    TOP_LEVEL,
+    WHOLE_MODEL,
+    by_attribute,
+    is_native_key,
+    listed_keys,
+)
 from converter.layers.layer import NORMS, Layer
 from converter.mapping.gates import Direction
 from converter.mapping.layout import Layout, Parameters, role_names, spatial_axes
-from converter.tensor import DType, Entry, steps
+from converter.mapping.target import Slot
+from converter.tensor import DType, Entry, Tensor, steps
 
-_NATIVE_KEY = re.compile(r"(^|/)vars/\d+$")
-# In a `.h5` file, the group for the weights that belong to no layer.
-TOP_LEVEL = "top_level_model_weights"
-# In a `.h5` file from `model.save`, the group for all the layers.
-WHOLE_MODEL = "model_weights"
 # Keras quotes this as a layer that it cannot find.
 _MISNAMED = "Keras reads this file only if its name ends in .weights.h5"
 _SEPARATOR = re.compile(r"[./]")
@@ -37,6 +40,11 @@ class Keras(Layout):
     offers_same = True
     spells_dots_as_underscores = True
     metadata_format = "tf"
+    training_state = ("optimizer/", "optimizer_weights/", "metrics/", "_compile_metrics/", "compile_metrics/")
+    loading_note = (
+        "Keras loads this file into top-level layers only, and leaves those of a nested model as they were; "
+        "if yours has one, convert with --like"
+    )
 
     def conv_weight(self, layer: Layer, variant: str | None) -> Entry:
         if layer.kind == "conv_transpose":
@@ -77,6 +85,16 @@ class Keras(Layout):
         # Keras forbids `/` in a layer's name, and its PyTorch backend forbids `.`.
         return f"{_SEPARATOR.sub('_', self.module_name(layer)) or layer.kind}/{parameter.replace('.', '_')}"
 
+    def weights_in(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        weights = super().weights_in(tensors).items()
+        return {name.removeprefix(f"{WHOLE_MODEL}/"): tensor for name, tensor in weights}
+
+    def own_template(self, slots: Sequence[Slot], attributes: Mapping[str, Mapping[str, str]]) -> list[Slot]:
+        return by_attribute(slots, attributes) if all(is_native_key(slot.key) for slot in slots) else []
+
+    def loading_order(self, lists: Mapping[str, Mapping[str, Sequence[str]]]) -> list[str]:
+        return listed_keys(lists)
+
     def group_attributes(
         self, keys: Collection[str], path: str = "", layers: Iterable[Layer] = ()
     ) -> dict[str, dict[str, str | list[str]]]:
@@ -106,8 +124,3 @@ class Keras(Layout):
             root: {"layer_names": listed, "keras_version": "3.0.0", "backend": "jax"},
             **{posixpath.join(root, group): {"weight_names": names} for group, names in weights.items()},
         }
-
-
-def is_native_key(key: str) -> bool:
-    """Whether a key has the form of Keras 3's own `.weights.h5` files."""
-    return _NATIVE_KEY.search(key) is not None

@@ -12,6 +12,8 @@ import numpy as np
 
 from converter.errors import ConfigError, ConversionError
 from converter.frameworks.keras.files import legacy_names, native_names
+from converter.frameworks.keras.layout import Keras
+from converter.frameworks.keras.loading import load_own_file
 from converter.frameworks.keras.survey import survey_of, walk
 from converter.proof import noise
 from converter.proof.calling import Watcher, bind, replaced
@@ -25,7 +27,7 @@ from converter.text import listed
 class KerasModel(LiveModel):
     """A parameter's handle is its variable."""
 
-    layout = "keras"
+    layout = Keras()
     # A layer that no call reaches stays unbuilt.
     _was_called = False
 
@@ -58,6 +60,9 @@ class KerasModel(LiveModel):
                 "fill the model with converter.load_into, and save it yourself"
             )
         return {name: keys[id(variable)] for name, variable in variables.items()}
+
+    def load_own_file(self, path: str) -> set[str] | None:
+        return load_own_file(self, path)
 
     def declared_shapes(self) -> Sequence[Sequence[int | None]]:
         return [tuple(value.shape) for value in _declared_inputs(self.model)]

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 from typing import Any
 
 import mlx.core as mx
@@ -13,12 +12,11 @@ from mlx import nn
 from mlx.utils import tree_flatten, tree_unflatten
 
 from converter.frameworks.convs import geometry, per_axis
+from converter.frameworks.mlx.layout import Mlx
 from converter.layers.layer import CONVS
 from converter.mapping.target import Module
 from converter.proof import noise
-from converter.proof.calling import Watcher, bind, watching_classes
 from converter.proof.live import LiveModel
-from converter.proof.members import member
 from converter.proof.survey import Survey, kind_of
 from converter.tensor import Array
 
@@ -42,7 +40,7 @@ _KINDS = {
 class MlxModel(LiveModel):
     """A parameter's handle is its key."""
 
-    layout = "mlx"
+    layout = Mlx()
     has_parts = True
 
     def _survey(self) -> Survey:
@@ -78,13 +76,6 @@ class MlxModel(LiveModel):
     def _children(self, module: Any) -> Mapping[str, Any]:
         return {name: child for name, child in module.items() if isinstance(child, nn.Module)}
 
-    def signature(self) -> inspect.Signature:
-        return inspect.signature(member(self.model, self.part))
-
-    def call(self, tensors: Mapping[str, Any]) -> Any:
-        args, kwargs = bind(self.signature(), tensors)
-        return member(self.model, self.part)(*args, **kwargs)
-
     def _to_tensor(self, array: Array) -> Any:
         return mx.array(array)
 
@@ -105,10 +96,6 @@ class MlxModel(LiveModel):
             return mx.array(noise.uniform(shape), dtype) * (high - low) + low
 
         return [(mx.random, "normal", normal), (mx.random, "uniform", uniform)]
-
-    def _watching(self, watch: Watcher) -> AbstractContextManager[Any]:
-        paths = {id(module): path for path, module in self.survey.objects.items()}
-        return watching_classes(self.survey.objects.values(), lambda module: paths.get(id(module)), watch)
 
     def is_array(self, value: Any) -> bool:
         return isinstance(value, mx.array)

@@ -16,6 +16,7 @@ from converter.errors import ConfigError, ConversionError
 from converter.frameworks.convs import geometry, named_padding
 from converter.frameworks.pytorch import conventions
 from converter.frameworks.pytorch.draws import standing_in
+from converter.frameworks.pytorch.layout import PyTorch
 from converter.frameworks.pytorch.precision import full_precision
 from converter.layers.layer import CONVS
 from converter.mapping.target import Module
@@ -45,8 +46,7 @@ _KINDS = {
 
 
 class PyTorchModel(LiveModel):
-    layout = "pytorch"
-    channels_last = False
+    layout = PyTorch()
     has_parts = True
     # The names of those of the file that it faces.
     _inputs: Sequence[str] = ()

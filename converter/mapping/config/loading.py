@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from converter.errors import ConfigError
@@ -17,25 +17,27 @@ _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _SHIPPED_FOLDERS = (os.path.join(_PACKAGE, "configs"), os.path.join(os.path.dirname(_PACKAGE), "configs"))
 
 
-def load_config(source: ConfigSource | None, **options: object) -> Config:
-    """Options that are not None override the config."""
+def load_config(
+    source: ConfigSource | None, layout_name: Callable[[str], str] = str, /, **options: object
+) -> Config:
+    """Options that are not None override the config. `layout_name` checks a layout, and undoes an alias."""
     given = {name: value for name, value in options.items() if value is not None}
     if source is None and not given:
         return Config()
     from converter.mapping.config.document import Item
-    from converter.mapping.config.schema import OPTION_KEYS, read_config
+    from converter.mapping.config.schema import option_keys, read_config
 
     if source is None or isinstance(source, Config):
         config = source or Config()
     elif isinstance(source, Mapping):
-        config = read_config(Item.of(source, "config"), None)
+        config = read_config(Item.of(source, "config"), None, layout_name)
     else:
         from converter.mapping.config.yaml_text import read_file
 
         path = find_config(os.fspath(source))
-        config = read_config(read_file(path), path)
+        config = read_config(read_file(path), path, layout_name)
     texts = {name: Item(str(getattr(value, "__name__", value)), name) for name, value in given.items()}
-    merged = config._replace(**Item(texts, "").fields(OPTION_KEYS))
+    merged = config._replace(**Item(texts, "").fields(option_keys(layout_name)))
     if config.tensors and config.layout not in (None, merged.layout):
         raise ConfigError(
             f"{config.where}: its `tensors` are laid out for {config.layout}, and not for {merged.layout}"

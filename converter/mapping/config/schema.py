@@ -17,8 +17,13 @@ _BOOLEAN = scalar(spelling.boolean)
 _EPSILON = scalar(spelling.epsilon)
 
 
-def read_config(root: Item, path: str | None) -> Config:
-    return Config(path or root.where, path, **root.fields(_CONFIG_KEYS))
+def read_config(root: Item, path: str | None, layout_name: Callable[[str], str]) -> Config:
+    return Config(path or root.where, path, **root.fields(_CONFIG_KEYS | option_keys(layout_name)))
+
+
+def option_keys(layout_name: Callable[[str], str]) -> dict[str, Callable[[Item], Any]]:
+    """These can also be given as flags, and for each job of a batch."""
+    return {"layout": scalar(layout_name), **_OPTION_KEYS}
 
 
 def _regex(item: Item) -> Pattern:
@@ -156,9 +161,7 @@ _LAYER_KEYS: dict[str, Callable[[Item], Any]] = {
     "drop": _BOOLEAN,
     "expect": lambda item: {name: integers(value) for name, value in item.mapping().items()},
 }
-# These can also be given as flags, and for each job of a batch.
-OPTION_KEYS: dict[str, Callable[[Item], Any]] = {
-    "layout": scalar(spelling.layout),
+_OPTION_KEYS: dict[str, Callable[[Item], Any]] = {
     "dtype": scalar(spelling.float_dtype),
     "dequantize": _BOOLEAN,
     "fold_batchnorm": _BOOLEAN,
@@ -174,5 +177,4 @@ _CONFIG_KEYS: dict[str, Callable[[Item], Any]] = {
     "unmatched": scalar(
         lambda text: spelling.choice(text, ("keep", "drop", "error"), "a choice for `unmatched`")
     ),
-    **OPTION_KEYS,
 }

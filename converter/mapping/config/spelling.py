@@ -9,15 +9,6 @@ from typing import Any
 from converter.tensor import DTYPES, DType
 from converter.text import suggestion
 
-LAYOUTS = ("pytorch", "keras", "flax", "flax-linen", "mlx")
-
-_LAYOUT_ALIASES = {
-    "torch": "pytorch",
-    "pt": "pytorch",
-    "nnx": "flax",
-    "flax-nnx": "flax",
-    "linen": "flax-linen",
-}
 _DTYPE_ALIASES = {
     **{f"{short}{bits}": f"float{bits}" for short in ("f", "fp") for bits in (16, 32, 64)},
     "bf16": "bfloat16",
@@ -36,11 +27,6 @@ def choice(value: str, known: Iterable[str], what: str) -> str:
     if (plain := value.strip().lower()) not in known:
         raise ValueError(f"{value!r} is not {what} ({', '.join(known)}){suggestion(plain, known)}")
     return plain
-
-
-def layout(value: str) -> str:
-    plain = re.sub(r"[ _.]", "-", value.strip().lower())
-    return _LAYOUT_ALIASES.get(plain) or (plain if plain in LAYOUTS else choice(value, LAYOUTS, "a layout"))
 
 
 def dtype(value: object) -> DType:
