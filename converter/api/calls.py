@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, wraps
+from io import IOBase
 from typing import Any, ParamSpec, TypeVar
 
+from converter.api.arguments import check_arguments, positional_names
 from converter.interrupts import dutifully
 from converter.paths import expanded
 from converter.tensor.origins import Watch
@@ -35,8 +37,8 @@ class _FromCallback(BaseException):
 
 
 def public(function: Callable[P, T]) -> Callable[P, T]:
-    """Expands `~` in paths, fails if an input changes, and lets Ctrl-C and a callback's error through."""
-    positional = function.__code__.co_varnames[: function.__code__.co_argcount]
+    """Checks arguments, expands `~`, fails if an input changes, and lets Ctrl-C and callbacks' errors out."""
+    positional = positional_names(function)
 
     @wraps(function)
     def called(*arguments: Any, **keywords: Any) -> T:
@@ -44,6 +46,7 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
         prepared = partial(_prepared, call)
         given = [*map(prepared, positional, arguments), *arguments[len(positional) :]]
         named = {name: prepared(name, value) for name, value in keywords.items()}
+        check_arguments(function, [*zip(positional, given), *named.items()])
         try:
             with Watch():
                 return dutifully(partial(function, *given, **named))
@@ -56,10 +59,12 @@ def public(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def _prepared(call: object, name: str, value: Any) -> Any:
-    if name in _CALLBACKS and value is not None:
+    if name in _CALLBACKS and callable(value):
         return partial(_call_back, call, value)
     if name not in _PATHS:
         return value
+    if isinstance(value, Iterator) and not isinstance(value, IOBase):  # Such as `Path.glob` gives.
+        value = list(value)
     return type(value)(map(_expanded, value)) if type(value) in (list, tuple) else _expanded(value)
 
 

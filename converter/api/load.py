@@ -16,11 +16,11 @@ def load(source: ModelSource, external_data: str | os.PathLike[str] | None = Non
         source: a path, the file's bytes, or `hf://owner/repo[@revision]/path.onnx`.
         external_data: the folder that holds its data files. The default is the model's own folder.
     """
-    model = _opened(source, external_data)
+    model = _load(source, external_data)
     model.watch()  # For a function of ours that goes on to use it.
     return model
 
 
 @public
-def _opened(source: ModelSource, external_data: str | os.PathLike[str] | None) -> Model:
+def _load(source: ModelSource, external_data: str | os.PathLike[str] | None = None) -> Model:
     return hub.load(source, external_data) if hub.is_address(source) else reader.load(source, external_data)
