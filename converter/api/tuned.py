@@ -20,7 +20,7 @@ from converter.refitting import stated
 from converter.refitting.goals import Unfit
 from converter.refitting.keys import Expected, Misfit, given_for, named_tensors
 from converter.refitting.parting import Parted, likely_merged, parted, shared_tensors
-from converter.refitting.solving import Solution
+from converter.refitting.solution import Solution
 from converter.tensor import Entry
 
 if TYPE_CHECKING:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from itertools import count, islice, product
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from converter.graph.feature_maps import looks_channels_last
 from converter.proof.calling import required_inputs
+from converter.proof.feed import RANGES, Feed, Recipe
 from converter.proof.footprint import affordable
 from converter.proof.given import Trial, check_trial, given_arrays, known_shapes, typed
 from converter.proof.live import LiveModel
@@ -23,40 +23,10 @@ from converter.tensor import Array, Shape
 __all__ = ["Feed", "Trial", "branch_feeds", "candidate_feeds", "fresh_feed", "rescaled_feeds"]
 
 _MOST_CANDIDATES = 48
-# Noise, then what images are scaled to, then raw pixels, then a quiet sound.
-_RANGES = ("normal", "unit", "pixels", "quiet")
 # The first rows of a vocabulary tend to be padding and the like, which models treat specially.
 _SPECIAL_TOKENS = 4
 _SMALLEST_VOCABULARY = 32
 _BRANCH_SEEDS = 3
-
-
-class Recipe(NamedTuple):
-    """How a feed was made, but for its shapes.
-
-    Attributes:
-        moves: for each input whose channels the port wants elsewhere, the axis from and the axis to.
-        omitted: the inputs that the port is not given.
-        settings: the chosen values of flags and of single integers.
-    """
-
-    moves: Mapping[str, tuple[int, int]] = MappingProxyType({})
-    omitted: frozenset[str] = frozenset()
-    settings: Mapping[str, int] = MappingProxyType({})
-    range: str = _RANGES[0]
-
-
-class Feed(NamedTuple):
-    """The same inputs for both models, by their ONNX names. `is_noisy` says that the graph draws noise."""
-
-    onnx: dict[str, Array]
-    ported: dict[str, Array]
-    recipe: Recipe = Recipe()
-    is_noisy: bool = False
-
-    @property
-    def shapes(self) -> dict[str, Shape]:
-        return {name: array.shape for name, array in self.onnx.items()}
 
 
 def candidate_feeds(reference: Reference, live: LiveModel, trial: Trial) -> Iterator[Feed]:
@@ -72,7 +42,7 @@ def fresh_feed(reference: Reference, trial: Trial, feed: Feed, round: int) -> Fe
 
 def rescaled_feeds(reference: Reference, trial: Trial, feed: Feed) -> Iterator[Feed]:
     """The same, in other ranges of values: for a graph that gives NaN on this one, or is unstable."""
-    for other in _RANGES:
+    for other in RANGES:
         made = _made(reference, trial, feed.shapes, feed.recipe._replace(range=other))
         if other != feed.recipe.range and _depends_on_range(reference, trial):
             yield made
@@ -117,7 +87,7 @@ def _candidates(reference: Reference, live: LiveModel, trial: Trial) -> Iterator
         if shapes in seen or (seen and not is_small(reference, shapes)):
             continue
         # Other ranges rarely help, so only the likeliest sizes get one.
-        ranges = _RANGES[: 2 if not seen and _depends_on_range(reference, trial) else 1]
+        ranges = RANGES[: 2 if not seen and _depends_on_range(reference, trial) else 1]
         seen.append(shapes)
         for name in ranges:
             made = _made(reference, trial, shapes, Recipe(range=name))

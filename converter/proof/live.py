@@ -28,7 +28,7 @@ from converter.text import suggestion
 
 if TYPE_CHECKING:
     from converter.mapping.layout import Layout
-    from converter.proof.inputs import Feed
+    from converter.proof.feed import Feed
     from converter.reader import Model
 
 __all__ = ["LiveModel", "Loan", "Observation", "RunError"]

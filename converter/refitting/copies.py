@@ -15,8 +15,9 @@ import numpy as np
 from converter.graph import FloatGraph, Value, tied_copies
 from converter.lockstep.picking import orders
 from converter.reader import Node
+from converter.refitting import solving
 from converter.refitting.goals import Goal, Unfit
-from converter.refitting.solving import Solution
+from converter.refitting.solution import Solution
 from converter.refitting.undoing import as_tensor
 from converter.tensor import Array, Entry, Shape, Tensor, ops
 
@@ -72,7 +73,7 @@ class Copies:
             sources = value.weight.sources
             if self._placed.issuperset(sources) and any(name in in_part for name in sources):
                 goal = self._goal(value, known.get(value.weight.tensor.size, ()), is_loose=False)
-                self._solution.meet(filter(None, [goal]), loosely=True)
+                solving.meet(self._solution, filter(None, [goal]), loosely=True)
 
     def follow(self, traced: Iterable[Known], followed: Collection[str]) -> list[str]:
         """For the tensors that are neither placed nor `followed` already. Gives those that changed."""
@@ -99,7 +100,7 @@ class Copies:
                 )
                 goals += islice(filter(None, found), 1)
         for goal in goals:
-            solution.meet([goal], loosely=True)
+            solving.meet(solution, [goal], loosely=True)
         return [name for name in solution.new if name not in settled]
 
     def _now(self, entry: Entry) -> Array:

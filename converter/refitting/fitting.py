@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,12 +13,10 @@ from converter.reader import Model
 from converter.refitting.comparing import are_same
 from converter.refitting.goals import Fold, Goal, Unfit
 from converter.refitting.requantising import Requantiser
+from converter.refitting.solution import Solution
 from converter.refitting.undoing import Fitter, Quantised, misses
 from converter.tensor import Array, Entry, Tensor, ops
 from converter.text import listed
-
-if TYPE_CHECKING:
-    from converter.refitting.solving import Solution
 
 # One goal's operand may be another's result, as a variance is for the scale that makes up for it.
 _MOST_ROUNDS = 4

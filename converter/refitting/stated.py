@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 from converter.mapping.patterns import is_allowed
 from converter.mapping.plan import Plan
 from converter.reader import Model
+from converter.refitting import solving
 from converter.refitting.comparing import is_uniform
 from converter.refitting.goals import Fold, Goal, Unfit, is_met
 from converter.refitting.keys import idle_patterns
 from converter.refitting.parting import Parted, shared_tensors
-from converter.refitting.solving import Solution
+from converter.refitting.solution import Solution
 from converter.tensor import Entry, Tensor
 from converter.text import listed
 
@@ -72,7 +73,7 @@ def solved(
     if problems:
         raise Unfit(*problems)
     solution = Solution(model)
-    solution.meet([*(goal for goal in goals.values() if goal.entry.sources), *folds])
+    solving.meet(solution, [*(goal for goal in goals.values() if goal.entry.sources), *folds])
     return solution, folded, homeless
 
 

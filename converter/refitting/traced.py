@@ -26,12 +26,13 @@ from converter.proof.inputs import Feed, Trial, branch_feeds
 from converter.proof.live import LiveModel
 from converter.proof.reference import Reference
 from converter.reader import Model, Node
+from converter.refitting import solving
 from converter.refitting.copies import Copies, Known
 from converter.refitting.goals import Goal, Unfit, is_met
 from converter.refitting.parting import Parted
 from converter.refitting.refolding import Refolding
 from converter.refitting.replaying import is_made, replayed
-from converter.refitting.solving import Solution
+from converter.refitting.solution import Solution
 from converter.refitting.tracing import Trace, agreeing_trace, disagreement
 from converter.refitting.undoing import as_tensor
 from converter.tensor import Array, Entry, Tensor, ops
@@ -99,8 +100,10 @@ class Traced:
         cut = (entry for entry in entries if any(step.op in ("slice", "take") for step in entry.history))
         copies.spread(known, {name for entry in cut for name in entry.sources})
         goals, spread = list(self._final_goals(traces)), set(solution.new)
-        solution.meet(goal for goal in goals if spread.isdisjoint(goal.entry.sources))
-        solution.meet((goal for goal in goals if not spread.isdisjoint(goal.entry.sources)), loosely=True)
+        solving.meet(solution, (goal for goal in goals if spread.isdisjoint(goal.entry.sources)))
+        solving.meet(
+            solution, (goal for goal in goals if not spread.isdisjoint(goal.entry.sources)), loosely=True
+        )
         self.followed = solution.follow_families(self._parted, placed)
         self.followed += copies.follow(known, self.followed)
         self._account(copies.reached)

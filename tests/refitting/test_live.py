@@ -228,7 +228,7 @@ def test_a_generated_model(tmp_path):
 
 def test_the_proof_stops_a_wrong_file(tmp_path, monkeypatch):
     source = export(model := nn.Linear(6, 2), X)
-    monkeypatch.setattr("converter.refitting.solving.Solution.meet", lambda *_, **__: None)
+    monkeypatch.setattr("converter.refitting.solving.meet", lambda *_, **__: None)
     with pytest.raises(ConversionError, match="does not compute what Linear does"):
         refitted(source, tuned(model), tmp_path)
     assert not list(tmp_path.iterdir())
