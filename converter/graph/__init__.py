@@ -14,7 +14,6 @@ operations back into those of one opset.
 from converter.graph.building import build_graph
 from converter.graph.ties import tied_copies
 from converter.graph.values import ABSENT, MALFORMED, Body, FloatGraph, Op, Value
-from converter.tensor.quantised import quantisation_step
 
 __all__ = [
     "ABSENT",
@@ -24,6 +23,5 @@ __all__ = [
     "Op",
     "Value",
     "build_graph",
-    "quantisation_step",
     "tied_copies",
 ]

@@ -191,7 +191,4 @@ def _makes_no_negatives(op: Op) -> bool:
     if op.type == "Clip":
         floor = op.input(1).scalar() if op.input(1) else op.attributes.get("min")
         return floor is not None and floor >= 0
-    is_square = (
-        op.input(1).scalar() == 2 if op.type == "Pow" else op.type == "Mul" and op.input(0) is op.input(1)
-    )
-    return is_square or op.type in _NEVER_NEGATIVE
+    return op.is_square or op.type in _NEVER_NEGATIVE

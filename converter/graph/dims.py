@@ -43,6 +43,15 @@ def permutation(op: Op) -> Sequence[int]:
     return op.attributes.get("perm") or range(len(known(op.input(0))))[::-1]
 
 
+def vector_axis(constant: Value) -> int | None:
+    """The axis, counted from the end, along which a constant operand varies; None if that is not one axis."""
+    shape = constant.constant.tensor.shape if constant.constant else ()
+    axes = [axis - len(shape) for axis, length in enumerate(shape) if length > 1]
+    if len(axes) != 1 or not constant.weight.tensor.dtype.is_float:
+        return None
+    return axes[0]
+
+
 def elements(value: Value) -> Sequence[Dim]:
     if value.dims is None and not value.weight.tensor.dtype.is_integer:
         raise ValueError("it holds no lengths")

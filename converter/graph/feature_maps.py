@@ -1,9 +1,11 @@
-"""Follows the channel axis of feature maps, up to where they are flattened.
+"""Follows the channel axis of feature maps, from the inputs up to where they are flattened.
 
 A channels-last framework flattens a map in another order, so the weights behind that point must be permuted.
 """
 
 from __future__ import annotations
+
+from contextlib import suppress
 
 from converter.graph import op_types
 from converter.graph.dims import axes_of, known, permutation, product
@@ -12,6 +14,8 @@ from converter.graph.values import ABSENT, MALFORMED, SHAPE_READERS, Dim, Dims, 
 UNKNOWN_SEGMENTS = (Segment(None, None),)
 
 _MAKERS = op_types.CONVOLUTIONS | op_types.POOLS | op_types.GLOBAL_POOLS
+_NORMS = frozenset(["BatchNormalization", "InstanceNormalization"])
+_CHANNEL_READERS = _MAKERS | _NORMS | {"GroupNormalization"}
 _AXIS_KEEPERS = (
     op_types.SAME_SHAPE
     | op_types.BROADCASTING
@@ -20,7 +24,7 @@ _AXIS_KEEPERS = (
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _PRODUCTS = frozenset(["MatMul", "Gemm", "Einsum"])
 # What comes out of these is laid out alike in every framework.
-_ENDS = SHAPE_READERS | _PRODUCTS | {"LSTM", "GRU", "RNN", "Attention", "MultiHeadAttention"}
+_ENDS = SHAPE_READERS | _PRODUCTS | op_types.RECURRENT_OPS | {"Attention", "MultiHeadAttention"}
 _MOST_TRACKED = 256
 _MOST_COLOURS = 4
 
@@ -29,7 +33,7 @@ def track_feature_map(op: Op) -> None:
     data = op.input(0)
     rank = data.rank or 0
     is_image = rank > 3
-    is_image_norm = is_image and op.type in ("BatchNormalization", "InstanceNormalization")
+    is_image_norm = is_image and op.type in _NORMS
     if op.type in _MAKERS or (is_image_norm and data.last_map is None):
         op.output.channel_axis, op.output.last_map = 1, op.output.shape or ()
     elif op.type in _ENDS:
@@ -49,6 +53,27 @@ def track_feature_map(op: Op) -> None:
                 value.segments = source.segments and UNKNOWN_SEGMENTS
     elif op.type in ("Reshape", "Flatten") and op.output.rank == 2 and is_image:
         _flatten_input(op, data)
+
+
+def input_channels(value: Value) -> tuple[int, Op] | None:
+    """Where an input has its channels, 1 or -1, and the first operation that takes them for such."""
+    waiting = [(value, 1, 1), (value, (value.rank or 2) - 1, -1)]
+    seen = {(value, axis) for _, axis, _ in waiting}
+    for source, axis, start in waiting:
+        for op in source.consumers:
+            if op.type in _CHANNEL_READERS:
+                if axis == 1 and op.input(0) is source:
+                    return start, op
+            elif op.type in _AXIS_KEEPERS or op.type == "Transpose":
+                with suppress(*MALFORMED):
+                    moved = _moved(op, axis, source.rank or 0) if op.type == "Transpose" else axis
+                    # Against an operand of more axes, it is a mask or a condition, and no map.
+                    for made in op.outputs:
+                        is_alike = made.rank == source.rank or None in (made.rank, source.rank)
+                        if moved is not None and is_alike and (made, moved) not in seen:
+                            seen.add((made, moved))
+                            waiting.append((made, moved, start))
+    return None
 
 
 def _flatten_input(op: Op, data: Value) -> None:

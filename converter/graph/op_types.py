@@ -1,4 +1,4 @@
-"""ONNX's op types, grouped by what they do to a shape."""
+"""ONNX's op types, grouped by what they do to a shape or to their weights."""
 
 from converter.graph.values import TRANSPARENT
 
@@ -13,6 +13,9 @@ SAME_SHAPE = TRANSPARENT | frozenset(
 )
 BROADCASTING = frozenset(["Add", "Sub", "Mul", "Div", "Pow", "Max", "Min", "Sum", "Mean", "Where", "Mod"])
 CONVOLUTIONS = frozenset(["Conv", "ConvTranspose"])
+RECURRENT_OPS = frozenset(["LSTM", "GRU", "RNN"])
+# The constants that these look up are sines and cosines, which every framework holds alike.
+ROTATING = frozenset(["RotaryEmbedding", "GroupQueryAttention"])
 POOLS = frozenset(["MaxPool", "AveragePool", "LpPool"])
 GLOBAL_POOLS = frozenset(["GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool"])
 REDUCTIONS = frozenset(

@@ -25,6 +25,7 @@ from converter.graph.op_types import (
     CONVOLUTIONS,
     GLOBAL_POOLS,
     POOLS,
+    RECURRENT_OPS,
     REDUCTIONS,
     SAME_SHAPE,
 )
@@ -227,7 +228,7 @@ _RULES: dict[str, Callable[[Op], Dims]] = {
     **dict.fromkeys(GLOBAL_POOLS, lambda op: _without(known(op.input(0)), range(2, MOST_DIMS), keep=True)),
     **dict.fromkeys(REDUCTIONS, _reduce),
     **dict.fromkeys(["MatMul", "Gemm"], _matmul),
-    **dict.fromkeys(["LSTM", "GRU", "RNN"], _recurrent),
+    **dict.fromkeys(RECURRENT_OPS, _recurrent),
     **dict.fromkeys(["Resize", "Upsample"], _resize),
     "Concat": _concat,
     "ConstantOfShape": lambda op: stated_shape(op.input(0)),

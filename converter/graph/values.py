@@ -205,6 +205,12 @@ class Op:
     def output(self) -> Value:
         return self.outputs[0]
 
+    @property
+    def is_square(self) -> bool:
+        if self.type == "Pow":
+            return self.input(1).scalar() == 2
+        return self.type == "Mul" and self.input(0) is self.input(1)
+
     def input(self, position: int) -> Value:
         return self.inputs[position] if position < len(self.inputs) else ABSENT
 

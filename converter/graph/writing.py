@@ -17,6 +17,8 @@ Rewrite: TypeAlias = Callable[["OpWriter", Op], Results]
 
 # The domain of onnxruntime's own operators.
 RUNTIME = "com.microsoft"
+# Where a Slice ends that takes the rest.
+END = 1 << 62
 # ONNX's numbers for these types.
 FLOAT, INT32, INT64, BOOL = 1, 6, 7, 9
 HALVES, HALF_CODES = ("float16", "bfloat16"), (10, 16)

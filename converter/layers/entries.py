@@ -9,10 +9,17 @@ from typing import Any
 from converter.tensor import Entry, Tensor, ops, steps
 from converter.tensor.dtypes import STRUCT_CODES
 
+_ARITHMETIC = {*steps.BINARY, *steps.FUNCTIONS, *steps.REDUCTIONS}
+
 
 def is_only_transposed(entry: Entry) -> bool:
     """Whether it is a matrix that the file holds the other way round, and otherwise as it is."""
     return [(step.op, step.argument) for step in entry.history] == [("transpose", [1, 0])]
+
+
+def has_arithmetic(entry: Entry) -> bool:
+    """Whether its numbers are worked out from the stored ones, and not only moved, cast or dequantised."""
+    return any(step.op in _ARITHMETIC for step in entry.history)
 
 
 def filled(like: Entry, value: float, shape: Sequence[int] | None = None) -> Entry:

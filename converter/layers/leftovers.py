@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from converter.graph import FloatGraph, Op, Value
+from converter.graph.op_types import RECURRENT_OPS
 from converter.graph.values import SHAPE_READERS, TRANSPARENT
 from converter.layers.exporters import Traces
 from converter.layers.names import MERGED, own_name
@@ -86,7 +87,7 @@ def _readings(
     first_reader: dict[str, Op] = {}
     shared, merged, states = set[str](), dict[str, str](), set[str]()
     for op in graph.ops:
-        if op.type in ("LSTM", "GRU", "RNN"):
+        if op.type in RECURRENT_OPS:
             origins = (state.origin(TRANSPARENT | {"Expand", "Slice"}) for state in op.inputs[5:7])
             states.update(source for state in origins if state.constant for source in state.weight.sources)
         if op.type in SHAPE_READERS:

@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping
 
 from converter.graph import FloatGraph, Op, Value
-from converter.graph.op_types import MOVED_INPUTS
+from converter.graph.op_types import MOVED_INPUTS, ROTATING
 from converter.graph.values import SHAPE_READERS
 from converter.graph.writing import FLOAT_CODES
 from converter.reader import Model
 from converter.tensor import Entry, ops
-
-# Their constants are tables of positions, which every framework holds alike.
-_ONLY_TABLES = ("RotaryEmbedding", "GroupQueryAttention")
 
 
 def refusals(
@@ -73,4 +70,4 @@ def _are_codes(model: Model, value: Value, is_stored_as_is: bool) -> bool:
 
 
 def _is_opaque(op: Op) -> bool:
-    return op.node.op_type == "MoE" or (bool(op.domain) and op.type not in _ONLY_TABLES)
+    return op.node.op_type == "MoE" or (bool(op.domain) and op.type not in ROTATING)

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from converter.errors import MatchError
+from converter.layers.entries import has_arithmetic
 from converter.lockstep.choices import Choice
 from converter.lockstep.filling import Filling, Piece, floats, joined, whole
 from converter.lockstep.probe import Probe
@@ -22,7 +23,6 @@ from converter.proof.reference import Reference
 from converter.tensor import Entry, Step, steps
 from converter.text import collapsed, counted
 
-_ARITHMETIC = {*steps.BINARY, *steps.FUNCTIONS, *steps.REDUCTIONS}
 _UNREAD = "inference never reads it"
 UNFED = "it feeds no output of the ONNX model"
 
@@ -255,9 +255,7 @@ class Accounts:
                 f"Restored {counted(len(norms), 'folded batch norm')}: exact for inference, but the "
                 "trained statistics are gone, so keep batch norms in inference mode when you fine-tune"
             )
-        derived = [
-            k for k, e in entries.items() if e.sources and any(step.op in _ARITHMETIC for step in e.history)
-        ]
+        derived = [k for k, e in entries.items() if e.sources and has_arithmetic(e)]
         for title, names in (
             ("Worked out from what the file holds in their place", derived),
             ("Not proved, since your inputs do not reach these weights of the file", untried),

@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import NamedTuple
 
 from converter.graph import FloatGraph
+from converter.graph.op_types import RECURRENT_OPS
 from converter.layers import Layer, find_layers
 from converter.layers.layer import RECURRENT
 from converter.lockstep.filling import Piece, Pieces
@@ -38,7 +39,7 @@ class Cells:
     def _cells(self) -> dict[Node, list[_Cell]]:
         found: dict[Node, list[_Cell]] = {}
         types = {op.type for op in self._graph.ops}
-        if types.isdisjoint(["LSTM", "GRU", "RNN"]) and not types.issuperset(["Sigmoid", "Tanh"]):
+        if types.isdisjoint(RECURRENT_OPS) and not types.issuperset(["Sigmoid", "Tanh"]):
             return found
         network = find_layers(self._model)
         for use in (*network.uses, *network.cells):

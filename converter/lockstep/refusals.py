@@ -8,6 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
+from converter.graph.op_types import RECURRENT_OPS
 from converter.layers import Layer, find_layers
 from converter.lockstep.choices import Choice
 from converter.lockstep.pins import Pins
@@ -76,11 +77,7 @@ class Explainer:
         every = (each for sites in stage.onnx.sites.values() for each in sites)
         nearby = stage.onnx.tables if site.family is Family.LOOKUP else turn.nearby
         for pool in (nearby, every):
-            alike = [
-                s
-                for s in pool
-                if s.node.is_layer == site.node.is_layer or s.node.name in ("LSTM", "GRU", "RNN")
-            ]
+            alike = [s for s in pool if s.node.is_layer == site.node.is_layer or s.node.name in RECURRENT_OPS]
             ranked = sorted(
                 alike, key=lambda s: (bool(stage.claims.get(s)), s.weight.size != site.weight.size)
             )

@@ -8,16 +8,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from converter.graph import MALFORMED, FloatGraph, Op, Value
-from converter.graph.op_types import CONVOLUTIONS, GLOBAL_POOLS, POOLS
+from converter.graph.feature_maps import input_channels
 
-_CHANNELS_FIRST_OPS = {
-    *(*CONVOLUTIONS, *POOLS, *GLOBAL_POOLS),
-    *("BatchNormalization", "InstanceNormalization", "GroupNormalization"),
-}
-_AXIS_KEEPING_OPS = {
-    *("Identity", "Cast", "Add", "Sub", "Mul", "Div", "Clip", "Relu", "Pad", "Resize", "Slice", "Concat"),
-    *("ImageScaler", "Affine"),
-}
 _VALUE_KEEPING_OPS = {
     *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand"),
     *("Concat", "Split", "Tile", "Pad", "Where"),
@@ -99,16 +91,9 @@ def is_fixed(dim: int | str | None) -> bool:
 
 
 def _channels(value: Value) -> tuple[int | None, tuple[tuple[int, int], ...]]:
-    moved = (0, (value.rank or 0) - 1, *range(1, (value.rank or 0) - 1))
-    for op, read in _readers(value, _AXIS_KEEPING_OPS):
-        if op.input(0) is not read:
-            continue
-        if op.type in _CHANNELS_FIRST_OPS:
-            return 1, _width(op, 1)
-        if op.type == "Transpose" and tuple(op.attributes.get("perm", ())) == moved:
-            for inner, given in _readers(op.output, _AXIS_KEEPING_OPS):
-                if inner.type in _CHANNELS_FIRST_OPS and inner.input(0) is given:
-                    return -1, _width(inner, -1)
+    if found := input_channels(value):
+        axis, op = found
+        return axis, _width(op, axis)
     direct = (op for op, read in _readers(value, {"Identity", "Cast"}) if op.input(0) is read)
     return None, next((_width(op, -1) for op in direct if op.type in ("MatMul", "Gemm")), ())
 

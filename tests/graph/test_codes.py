@@ -9,8 +9,9 @@ import pytest
 
 import converter
 from converter.errors import ConversionError
-from converter.graph import quantisation_step, tied_copies
+from converter.graph import tied_copies
 from converter.tensor import quantised, steps
+from converter.tensor.quantised import quantisation_step
 from tests.graph.running import (
     Fed,
     assert_rewritten,

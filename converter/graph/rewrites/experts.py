@@ -5,9 +5,7 @@ from __future__ import annotations
 from converter.graph.dims import known
 from converter.graph.rewrites.fused import silu
 from converter.graph.values import Op, Value
-from converter.graph.writing import OpWriter, Results, Rewrite
-
-_END = 1 << 62
+from converter.graph.writing import END, OpWriter, Results, Rewrite
 
 
 def _mixture(write: OpWriter, op: Op) -> Results:
@@ -52,7 +50,7 @@ def _activated(write: OpWriter, op: Op, gate: Value, linear: Value) -> Value:
         }[kind]()
         return write("Mul", result, linear) if linear else result
     if stated.get("swiglu_fusion") == 1:
-        gate, linear = [write("Slice", gate, [start], [_END], [2], [2]) for start in (0, 1)]
+        gate, linear = [write("Slice", gate, [start], [END], [2], [2]) for start in (0, 1)]
     elif not linear:
         gate, linear = write.several(2, "Split", gate, axis=2)
     if (limit := stated.get("swiglu_limit")) is not None:

@@ -5,9 +5,8 @@ from __future__ import annotations
 from converter.graph.dims import known
 from converter.graph.rewrites.attention import HIDDEN, as_heads, mixed, scores_of
 from converter.graph.values import Op, Value
-from converter.graph.writing import FLOAT, INT64, OpWriter, Results, Rewrite
+from converter.graph.writing import END, FLOAT, INT64, OpWriter, Results, Rewrite
 
-_END = 1 << 62
 _NORM_EPSILON = 1e-6
 
 
@@ -29,7 +28,7 @@ def _turned(
     if interleaved:
         pairs = write("Concat", *(write("Unsqueeze", part, axes=(4,)) for part in parts), axis=4)
         parts = [write("Reshape", pairs, [0, 0, 0, -1])]
-    result = write("Concat", *parts, write("Slice", heads, width, [_END], [3]), axis=3)
+    result = write("Concat", *parts, write("Slice", heads, width, [END], [3]), axis=3)
     result.shape = heads.shape
     return result
 

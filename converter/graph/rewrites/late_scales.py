@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from converter.graph.dims import vector_axis
 from converter.graph.editing import Editor
 from converter.graph.op_types import MOVED_INPUTS
 from converter.graph.rewrites.quantised import floats_of
@@ -26,7 +27,7 @@ def _integer(write: OpWriter, op: Op, editor: Editor) -> Results:
         is_conv
         and right.constant
         and right.weight.tensor.size > 1
-        and _varying_axis(right) != 1 - (op.input(1).rank or 0)
+        and vector_axis(right) != 1 - (op.input(1).rank or 0)
     ):
         raise ValueError("its scale does not run along the channels")
     data = floats_of(write, op.input(0), left, op.input(2), -2)
@@ -72,13 +73,6 @@ def _is_same(scale: Value, other: Value) -> bool:
     return scale is other or (scale.scalar() is not None and scale.scalar() == other.scalar())
 
 
-def _varying_axis(constant: Value) -> int | None:
-    """Counted from the end."""
-    shape = constant.weight.tensor.shape
-    axes = [axis - len(shape) for axis, length in enumerate(shape) if length > 1]
-    return axes[0] if len(axes) == 1 else None
-
-
 def _spelled_out(write: OpWriter, op: Op, editor: Editor) -> Results:
     """A lookup or a product of codes that are merely cast, with a Mul behind it, and for a lookup a Sub."""
     at = 0 if op.type == "Gather" else 1
@@ -101,7 +95,7 @@ def _spelled_out(write: OpWriter, op: Op, editor: Editor) -> Results:
         fits = scale.constant is not None and scale.shape == (codes.weight.tensor.shape[0], 1)
     else:
         axis = 0 if op.attributes.get("transB") else 1
-        fits = scale.constant is not None and (scale.scalar() is not None or _varying_axis(scale) == -1)
+        fits = scale.constant is not None and (scale.scalar() is not None or vector_axis(scale) == -1)
         fits = fits and (scale.rank or 0) < 2
     if not fits or not scale.weight.tensor.dtype.is_float:
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from converter.graph.dims import known
 from converter.graph.values import Op, Value
-from converter.graph.writing import OpWriter, Results, Rewrite, floats
+from converter.graph.writing import END, OpWriter, Results, Rewrite, floats
 
 _BROADCASTING = ("Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Less", "Greater")
 _TYPE_CODES = {
@@ -100,7 +100,7 @@ def _crop(write: OpWriter, op: Op) -> Results:
     if size := op.attributes.get("scale"):
         ends = [top + size[0], left + size[1]]
     else:
-        ends = [-border or 1 << 62 for border in (bottom, right)]
+        ends = [-border or END for border in (bottom, right)]
     return write("Slice", op.input(0), [top, left], ends, [2, 3])
 
 

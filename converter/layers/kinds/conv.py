@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from converter.graph import MALFORMED, Op
+from converter.graph.dims import vector_axis
 from converter.graph.values import TRANSPARENT
-from converter.layers.kinds.operands import channel_axis, constant_operand, vector_axis
+from converter.layers.kinds.operands import channel_axis, constant_operand
 from converter.layers.use import LayerUse
 from converter.reader.convs import conv_attributes
 

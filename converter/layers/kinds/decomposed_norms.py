@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from converter.graph import Op, Value
-from converter.graph.dims import axes_of
+from converter.graph.dims import axes_of, vector_axis
 from converter.graph.values import TRANSPARENT
 from converter.layers.kinds.norms import short_float, take_affine
-from converter.layers.kinds.operands import vector_axis
 from converter.layers.use import LayerUse
 from converter.tensor import steps
 
@@ -57,16 +56,12 @@ def _second_moment(value: Value) -> tuple[Op, Value, bool] | None:
     if op.type not in _AVERAGES:
         return None
     square = op.input(0).made_by("Pow", "Mul")
-    if square is None or not _is_square(square):
+    if square is None or not square.is_square:
         return None
     difference = square.input(0).made_by("Sub")
     if difference and _is_mean_of(difference.input(1), difference.input(0)):
         return op, difference.input(0).origin(), True
     return op, square.input(0).origin(), centred
-
-
-def _is_square(op: Op) -> bool:
-    return op.input(1).scalar() == 2 if op.type == "Pow" else op.input(0) is op.input(1)
 
 
 def _is_mean_of(mean: Value, data: Value) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from converter.graph import Op
+from converter.graph.dims import vector_axis
 from converter.graph.values import TRANSPARENT
-from converter.layers.kinds.operands import constant_operand, vector_axis
+from converter.layers.kinds.operands import constant_operand
 from converter.layers.use import LayerUse
 from converter.tensor import Entry, steps
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from math import prod
 
-from converter.graph import Op, Value
+from converter.graph import Op
+from converter.graph.dims import vector_axis
 from converter.graph.values import TRANSPARENT
-from converter.layers.kinds.operands import constant_operand, vector_axis
+from converter.layers.entries import is_filled_with
+from converter.layers.kinds.operands import constant_operand
 from converter.layers.use import LayerUse
 from converter.tensor import Shape, steps
 from converter.tensor.base import MAX_RANK
@@ -86,13 +88,8 @@ def _instance_norm(op: Op) -> Iterator[LayerUse]:
 
 
 def _is_neutral(op: Op) -> bool:
-    return all(_filled_with(op.input(position), fill) for position, fill in ((1, 1), (2, 0)))
-
-
-def _filled_with(value: Value, fill: float) -> bool:
-    if (maker := value.made_by("Expand")) is not None:
-        value = maker.input(0)
-    return set(value.numbers()) == {fill}
+    scale, bias = (value.origin(TRANSPARENT | {"Expand"}).weight for value in (op.input(1), op.input(2)))
+    return is_filled_with(scale, 1) and is_filled_with(bias, 0)
 
 
 def take_affine(found: LayerUse, passing: frozenset[str] = TRANSPARENT) -> None:

@@ -5,15 +5,6 @@ from __future__ import annotations
 from converter.graph import Op, Value
 
 
-def vector_axis(constant: Value) -> int | None:
-    """The axis, counted from the end, along which a constant operand varies; None if that is not one axis."""
-    shape = constant.constant.tensor.shape if constant.constant else ()
-    axes = [axis - len(shape) for axis, length in enumerate(shape) if length > 1]
-    if len(axes) != 1 or not constant.weight.tensor.dtype.is_float:
-        return None
-    return axes[0]
-
-
 def channel_axis(value: Value) -> int | None:
     """A feature map's channel axis, counted from the end."""
     return None if value.channel_axis is None or value.rank is None else value.channel_axis - value.rank

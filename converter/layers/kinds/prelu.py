@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from converter.graph import Op
-from converter.layers.kinds.operands import channel_axis, vector_axis
+from converter.graph.dims import vector_axis
+from converter.layers.kinds.operands import channel_axis
 from converter.layers.use import LayerUse
 
 

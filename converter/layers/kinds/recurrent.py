@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from converter.graph import Op
+from converter.graph.op_types import RECURRENT_OPS
 from converter.layers.layer import Layer
 from converter.layers.use import LayerUse
 
@@ -43,4 +44,4 @@ def _recurrent(op: Op) -> Iterator[LayerUse]:
         yield found
 
 
-RECOGNISERS = dict.fromkeys(["LSTM", "GRU", "RNN"], _recurrent)
+RECOGNISERS = dict.fromkeys(RECURRENT_OPS, _recurrent)

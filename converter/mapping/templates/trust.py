@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from converter.layers import Layer, LayerUse, NamedBy
+from converter.layers.entries import has_arithmetic
 from converter.layers.exporters import Traces
 from converter.layers.layer import CONVS, RECURRENT
 from converter.layers.names import own_name
 from converter.reader import Model
-from converter.tensor import Entry, steps
-
-_ARITHMETIC = {*steps.BINARY, *steps.FUNCTIONS, *steps.REDUCTIONS}
+from converter.tensor import Entry
 
 
 def recovered_name(layer: Layer) -> str | None:
@@ -43,7 +42,7 @@ class Trust:
 
     def is_computed(self, entry: Entry) -> bool:
         """Whether the module's own code does arithmetic on the stored parameter."""
-        if not self._is_pytorch or not any(step.op in _ARITHMETIC for step in entry.history):
+        if not self._is_pytorch or not has_arithmetic(entry):
             return False
         return any(self._tensors[name].dtype.is_float and own_name(name) for name in entry.sources)
 
