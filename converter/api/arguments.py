@@ -95,7 +95,9 @@ _ONNX = _Kind("an ONNX model: its path, its bytes, or the result of converter.lo
 _ONNX_FILES = _ONNX._replace(
     holds=lambda value: _is_onnx(value) or (isinstance(value, list | tuple) and _each(value, _is_onnx))
 )
-_TENSORS = _Kind("the path of an ONNX or weights file, an ONNX file's bytes, or a loaded Model", _holds_tensors)
+_TENSORS = _Kind(
+    "the path of an ONNX or weights file, an ONNX file's bytes, or a loaded Model", _holds_tensors
+)
 _LIVE = _Kind("a model object, such as the result of build()", _is_built)
 
 # By the argument's name, or by the function's and the argument's where it means something else there.
@@ -124,7 +126,9 @@ _KINDS = {
 def check_arguments(function: Callable[..., object], given: Iterable[tuple[str, object]]) -> None:
     """None passes wherever it is the default. Options that a config can also hold are checked with it."""
     title, positional = function.__name__.lstrip("_"), positional_names(function)
-    defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1])) | (function.__kwdefaults__ or {})
+    defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1])) | (
+        function.__kwdefaults__ or {}
+    )
     for name, value in given:
         kind = _KINDS.get(f"{title}.{name}") or _KINDS.get(name)
         if kind and not (defaults.get(name, ...) is None if value is None else kind.holds(value)):

@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from converter.mapping.match import Match
 
 _PROVED = "Proved: with these weights, your model gives the outputs that onnxruntime gives"
+_PROVED_IN_STRETCHES = (
+    "Proved in stretches: your model agrees with onnxruntime on each stretch of the graph, but not end to end"
+)
 _UNPROVED = "Unproved: no model was run. To prove the port, use --like module:factory or `weightport verify`"
 
 
@@ -43,12 +46,11 @@ class Conversion(NamedTuple):
         return self.match is not None and self.match.proved
 
     def summary(self) -> list[str]:
-        """The plan's notes; and for a port, what was restored and whether it was proved."""
+        """The plan's notes; and for a port, whether it was proved."""
         if not self.plan.layout:
             return self.plan.notes
-        restored = self.match.restored_lines() if self.match else []
-        notes = self.plan.notes
-        return [*restored, *notes, *calibration_advice(notes), _PROVED if self.proved else _UNPROVED]
+        proved = _PROVED_IN_STRETCHES if self.match and self.match.in_stretches else _PROVED
+        return [*self.plan.notes, *calibration_advice(self.plan.notes), proved if self.proved else _UNPROVED]
 
     def to_dict(self) -> dict[str, Any]:
         """The content of `--report`."""

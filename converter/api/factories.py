@@ -10,9 +10,10 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from converter.errors import ConfigError
+from converter.frameworks import is_model
 from converter.paths import expanded, working_folder
 from converter.text import suggestion
 
@@ -60,9 +61,21 @@ class Factory(NamedTuple):
                 raise ConfigError(
                     f"{self.code}: there is no {self.name!r}{suggestion(self.name, dir(module))}"
                 )
+            if is_model(build):
+                raise self._no_factory("is a model object, and not a function or a class", self.name)
+            if needed := _required_arguments(build):
+                raise self._no_factory(f"needs arguments ({', '.join(needed)})", f"{self.name}(...)")
             with self._explained(f"calling {self.name}() failed"):
                 model = build()
+            if model is None:
+                raise ConfigError(f"{self.code}: {self.name}() returned None; it must return your model")
             yield model
+
+    def _no_factory(self, problem: str, value: str) -> ConfigError:
+        return ConfigError(
+            f"{self.code}: {self.name} {problem}; "
+            f"add `def build(): return {value}` there, and name {self.code}:build"
+        )
 
     def _run_file(self) -> ModuleType:
         path = os.path.abspath(os.path.join(self.folder, self.code))
@@ -96,3 +109,26 @@ class Factory(NamedTuple):
             from converter.proof.failures import exception_text
 
             raise ConfigError(f"{self.code}: {failure}: {exception_text(error)}") from error
+
+
+def refuse_misspelt_factory(like: str) -> None:
+    """Such as `nets.py`, `nets.Net` or `nets.py:Net()`, which would be looked for as weights files."""
+    stem, suffix, _ = like.partition(".py")
+    code = stem + suffix if suffix else f"{re.split('[.:]', like)[0]}.py"
+    if os.path.isfile(code) and (like == code or not os.path.lexists(like)):
+        raise ConfigError(
+            f"{like}: name the file and the function or class that builds your model, as in {code}:build"
+        )
+
+
+def _required_arguments(build: Any) -> list[str]:
+    from inspect import signature
+
+    # A decorator may supply arguments, and a metaclass may hide those of `__init__`.
+    is_class = isinstance(build, type)
+    try:
+        parameters = signature(build.__init__ if is_class else build, follow_wrapped=False).parameters
+    except (TypeError, ValueError):
+        return []
+    named = (each for each in [*parameters.values()][is_class:] if each.default is each.empty)
+    return [each.name for each in named if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, NamedTuple
 
-from converter.api.factories import Factory
+from converter.api.factories import Factory, refuse_misspelt_factory
 from converter.api.filling import Options, for_file, port_to
 from converter.errors import ConfigError
 from converter.frameworks import adapt, layouts
@@ -43,8 +43,10 @@ class Like:
             self.pretrained = read_config(os.fspath(like))
             self.files.append(self.pretrained.path)
         elif isinstance(like, str | os.PathLike):
-            from converter.checkpoints import open_checkpoint
+            from converter.checkpoints import is_checkpoint_path, open_checkpoint
 
+            if not is_checkpoint_path(like):
+                refuse_misspelt_factory(os.fspath(like))
             if options.inputs is not None or options.shapes or options.outputs:
                 raise ConfigError(
                     f"{os.fspath(like)}: a template cannot be run, so --inputs, --shape and --outputs "

@@ -41,6 +41,7 @@ class Refit(NamedTuple):
         ignored: the tuned keys that were left out, since no output of the file depends on them.
         quantisation_errors: by weight, its largest error as a share of its largest magnitude.
         proved: whether the new file was compared with the tuned model.
+        in_stretches: whether that comparison restarted inside the graph, and so was not end to end.
     """
 
     files: list[str]
@@ -54,6 +55,7 @@ class Refit(NamedTuple):
     proved: bool = False
     dry_run: bool = False
     seconds: float = 0.0
+    in_stretches: bool = False
 
     def summary(self) -> list[str]:
         data = f" and {counted(len(self.files) - 1, 'data file')}" if self.files[1:] else ""
@@ -66,7 +68,7 @@ class Refit(NamedTuple):
             yield f"Folded {counted(len(self.folded), 'tuned tensor')} into the layers beside them"
         for title, names in (
             (
-                "Parted, since their readers now need different values",
+                "Separated, since the nodes that shared them now need different values",
                 list(dict.fromkeys(self.added.values())),
             ),
             ("Changed as copies of other tensors", self.followed),
@@ -82,8 +84,13 @@ class Refit(NamedTuple):
                 f"Quantised {counted(len(errors), 'weight')} again; the largest error is "
                 f"{errors[worst]:.2%} of a weight's largest magnitude, in {worst!r}"
             )
-        if self.proved:
-            caveat = ", but for that error" if errors else ""
+        caveat = ", apart from that error" if errors else ""
+        if self.in_stretches:
+            yield (
+                "Proved in stretches: the new file agrees with your model on each stretch of the graph"
+                f"{caveat}, but not end to end"
+            )
+        elif self.proved:
             yield f"Proved: the new file gives the outputs of your model{caveat}"
         else:
             yield "Unproved: no model was run. To prove the new file, use --like module:factory"
@@ -159,6 +166,7 @@ def refit(
     tuned = Tuned(weights, like, settings, layout, trial, allow_missing, proof, search_progress)
     read = [*loaded.check_files(checksums=True), *filter(None, [settings.path]), *tuned.files]
     check_replaceable(output_paths(loaded, path), read, force or dry_run)
+    in_stretches = False
     with ExitStack() as stack:
         try:
             solved = _solved(loaded, tuned, stack)
@@ -166,10 +174,11 @@ def refit(
             with files.staged(read, force, dry_run, progress) as staged:
                 if solved.prove:
                     with load(staged) as new:
-                        solved.prove(new)
+                        in_stretches = solved.prove(new)
         except ConversionError as error:
             raise ConversionError(*(f"{loaded.label}: {problem}" for problem in error.problems)) from error
-    return _result(solved, files)._replace(dry_run=dry_run, seconds=time.perf_counter() - started)
+    seconds = time.perf_counter() - started
+    return _result(solved, files)._replace(dry_run=dry_run, seconds=seconds, in_stretches=in_stretches)
 
 
 def _solved(model: Model, tuned: Tuned, stack: ExitStack) -> Solved:

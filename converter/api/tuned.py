@@ -29,7 +29,10 @@ if TYPE_CHECKING:
 
 
 class Solved(NamedTuple):
-    """`prove` takes the new model, and raises unless it computes what the tuned one does."""
+    """`prove` takes the new model, and raises unless it computes what the tuned one does.
+
+    It gives whether they were compared in stretches.
+    """
 
     parted: Parted
     solution: Solution
@@ -37,7 +40,7 @@ class Solved(NamedTuple):
     followed: Sequence[str]
     kept: Sequence[str]
     ignored: Sequence[str]
-    prove: Callable[[Model], None] | None = None
+    prove: Callable[[Model], bool] | None = None
 
 
 class Tuned:

@@ -52,9 +52,9 @@ def from_model(model: Model, tuned: Tuned) -> Iterator[Solved]:
             traced = Traced(live, parted, match, trial, values, tuned.allowed)
             solution = traced.solve(partial(parts_of, live, options.leaves_gaps))
 
-            def prove(new: Model) -> None:
+            def prove(new: Model) -> bool:
                 with live.borrowing(values if tuned.checkpoint else {}):
-                    traced.prove(new, solution)
+                    return traced.prove(new, solution)
 
             ignored = [*given.surplus, *traced.unread]
             return Solved(parted, solution, traced.folded, traced.followed, given.missing, ignored, prove)

@@ -21,13 +21,13 @@ from converter.text import printable
 from converter.version import __version__
 
 _COMMANDS = {
-    "convert": "write a model's weights as safetensors, npz or HDF5",
-    "generate": "write a model's source and weights, for a framework",
+    "convert": "write a model's weights to a file, raw or for your own model",
+    "generate": "write a model's source code and weights for your framework",
     "refit": "write tuned weights back into an ONNX file",
     "inspect": "show what is in a model or a weights file",
     "diff": "compare the tensors of two files",
-    "match": "find the port to your own model, and write it as a config",
-    "verify": "run the ONNX model and your port, and compare them",
+    "match": "find where each weight goes in your model; save that as a config",
+    "verify": "run the ONNX model and your own, and compare their outputs",
     "batch": "convert many models",
 }
 _EXAMPLE = "example:\n  weightport convert model.onnx --layout pytorch -o model.safetensors"
@@ -157,7 +157,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
             command.add_argument(
                 "--all-problems",
                 action="store_true",
-                help=f"print every problem, not the first {_MOST_PROBLEMS}",
+                help=f"print every problem, and not only the first {_MOST_PROBLEMS}",
             )
             command.set_defaults(run=module.run, usage_error=command.error)
     return parser.parse_args(argv)

@@ -28,7 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("sources", nargs="+", metavar="INPUT", help="a folder, glob, model, hf:// address or YAML job list")
     add("-o", "--output", required=True, metavar="FOLDER", help="the folder to write into")
     engine = parser.add_mutually_exclusive_group().add_argument
-    engine("-j", "--jobs", type=typed(_count), metavar="N", help="processes to run; by default, one per core")
+    engine(
+        "-j",
+        "--jobs",
+        type=typed(_count),
+        metavar="N",
+        help="how many processes to run; the default depends on the number of cores",
+    )
     engine("--scheduler", metavar="ADDRESS", help="run on this Dask cluster, over a shared file system")
     add("--json", action="store_true", help="print the results as JSON")
     add_conversion_flags(parser)

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "model",
         metavar="MODEL",
         nargs="+",
-        help="an ONNX file, or hf://owner/repo/path.onnx; with --like, several",
+        help="an ONNX file, or hf://owner/repo/path.onnx; with --like, several files may fill one model",
     )
     parser.add_argument(
         "-o",
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--calibrate",
         metavar="FILE.npz",
-        help="real inputs, from which restored batch norms take their statistics",
+        help="measure new statistics for folded batch norms on these real inputs, so that you can train them",
     )
     parser.add_argument(
         "--report", metavar="FILE.json", help="also write the plan, or every problem, as JSON"

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rtol", type=tolerance, default=0.0, metavar="X", help="also allow this fraction of A's value")
     add("--ignore-dtype", action="store_true", help="compare values only, whatever their types")
     add("--json", action="store_true", help="print the result for every tensor as JSON")
-    add("-q", "--quiet", action="store_true", help="print only errors; the exit status tells")
+    add("-q", "--quiet", action="store_true", help="print only errors; exit with 1 if the files differ")
 
 
 def tolerance(text: str) -> float:

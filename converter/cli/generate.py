@@ -12,8 +12,9 @@ from converter.mapping.config import spelling
 from converter.text import byte_size, counted, printable
 
 EXAMPLE = """example:
-  weightport generate model.onnx --layout pytorch -o my_model
-  python -c 'from my_model import model; print(model.load())'"""
+  weightport generate model.onnx --layout pytorch -o generated
+  python -c 'from generated import model; print(model.load())'
+  weightport refit model.onnx tuned.pt --like generated/model.py:build -o new.onnx"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", required=True, metavar="FOLDER", help="where to write model.py and its weights")
     add("--dtype", type=typed(spelling.float_dtype), help="float16 or bfloat16; the default is float32")
     add_input_flags(parser)
-    add("--no-proof", action="store_true", help="run nothing, so that the framework need not be installed")
+    add(
+        "--no-proof",
+        action="store_true",
+        help="do not run the model; the framework then need not be installed",
+    )
     add_output_flags(parser)
 
 

@@ -29,12 +29,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="an ONNX model, a weights file or a shard index")
     add("--tensors", action="store_true", help="list the tensors")
-    add("--filter", metavar="PATTERN", help="list the tensors that match, as in a config")
-    add("--stats", action="store_true", help="list them with min, max, mean, NaN and infinity counts")
+    add("--filter", metavar="PATTERN", help="list the tensors whose names match, such as 'layer1.{rest:**}'")
+    add("--stats", action="store_true", help="list the tensors with min, max, mean, NaN and infinity counts")
     add("--convs", action="store_true", help="list the convolutions with their attributes")
-    add("--layers", action="store_true", help="list the layers that a layout would convert")
-    add("--graph", action="store_true", help="print the whole graph")
-    add("--outline", action="store_true", help="print it as standard float ops, with repeated blocks once")
+    add("--layers", action="store_true", help="list the layers, with their weights and settings")
+    add("--graph", action="store_true", help="print every node of the graph, as it is stored")
+    add(
+        "--outline",
+        action="store_true",
+        help="print a short form of the graph, with each repeated block once",
+    )
     add("--json", action="store_true", help="print everything as JSON; statistics only with --stats")
 
 
@@ -78,7 +82,7 @@ def _summary_lines(found: Inspection) -> Iterator[str]:
     yield from _list("Weights", [*totals, byte_size(sum(sizes.values()))])
     yield from _list("Types", [f"{dtype} {byte_size(nbytes)}" for dtype, nbytes in sizes.items()])
     yield ""
-    more = "--layers, --convs, --graph" if isinstance(source, Model) else "--convs"
+    more = "--layers, --outline, --convs, --graph" if isinstance(source, Model) else "--convs"
     yield f"For more, add --tensors, --stats, {more} or --json."
 
 
@@ -158,11 +162,13 @@ def _conv_lines(found: Inspection) -> Iterator[str]:
 
 
 def _layer_lines(found: Inspection) -> Iterator[str]:
+    from converter.inspection.graph_text import without_defaults
+
     for layer in found.layers:
         yield _heading(layer.name, layer.kind)
         for role, entry in layer.tensors.items():
             yield _role(role, f"{entry.tensor.dtype}{list(entry.tensor.shape)}", " + ".join(entry.sources))
-        yield from _attribute_lines(layer.attributes)
+        yield from _attribute_lines(without_defaults(layer.attributes))
 
 
 def _heading(name: str, kind: str) -> str:

@@ -15,6 +15,9 @@ T = TypeVar("T")
 
 _TARGET = ("config", "layout", "batchnorm_epsilon")
 _MAPPING = ("fold_batchnorm", "like", "dtype", "dequantize", "dry_run", "force")
+_ALLOW_MISSING = (
+    "let the parameters that match, such as 'pooler.*', keep their values if the ONNX file lacks them"
+)
 _STORAGE = ("format", "max_shard_size")
 
 
@@ -32,7 +35,7 @@ def typed(parse: Callable[[str], T]) -> Callable[[str], T]:
 
 def add_target_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-c", "--config", help="a YAML file, or a shipped config: arcface-r50, arcface-r100")
+    add("-c", "--config", help="a YAML file, or an included config: arcface-r50, arcface-r100")
     add(
         "--layout",
         type=typed(layout_name),
@@ -42,7 +45,7 @@ def add_target_flags(parser: argparse.ArgumentParser) -> None:
         "--batchnorm-epsilon",
         type=typed(spelling.epsilon),
         metavar="E",
-        help="your model's batch-norm epsilon, to compensate for",
+        help="the epsilon of your model's batch norms; their variances are adjusted to it",
     )
 
 
@@ -51,14 +54,19 @@ def add_like_flag(parser: argparse.ArgumentParser, required: bool) -> None:
         "--like",
         metavar="TARGET",
         required=required,
-        help="your model: package.module:factory or file.py:factory, which is run to prove the port; "
-        "a Hugging Face config.json, its folder or hf://owner/repo; or a checkpoint of it, untrained",
+        help="your model, as the function or class that builds it (file.py:build or package.module:build), "
+        "or as a Hugging Face config (config.json, its folder or hf://owner/repo). A checkpoint of the "
+        "untrained model also works, but gives no proof",
     )
 
 
 def add_input_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--inputs", metavar="FILE.npz", help="arrays by ONNX input name, in place of made-up ones")
+    add(
+        "--inputs",
+        metavar="FILE.npz",
+        help="run the models on these arrays, one for each ONNX input name, and not on made-up ones",
+    )
     add(
         "--shape",
         action="append",
@@ -75,16 +83,20 @@ def add_trial_flags(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_port_flags(parser: argparse.ArgumentParser) -> None:
+def add_port_flags(parser: argparse.ArgumentParser, allow_missing: str = _ALLOW_MISSING) -> None:
     add_trial_flags(parser)
     add = parser.add_argument
     add(
         "--allow-missing",
         action="append",
         metavar="PATTERN",
-        help="let these parameters keep their values, though the file lacks them",
+        help=f"{allow_missing}; may be repeated",
     )
-    add("--no-proof", action="store_true", help="run neither model, and treat yours as a template")
+    add(
+        "--no-proof",
+        action="store_true",
+        help="run neither model, and pair the weights by name and shape alone",
+    )
 
 
 def add_output_flags(parser: argparse.ArgumentParser) -> None:
@@ -92,16 +104,16 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-q", "--quiet", action="store_true", help="print only errors")
 
 
-def add_mapping_flags(parser: argparse.ArgumentParser) -> None:
+def add_mapping_flags(parser: argparse.ArgumentParser, allow_missing: str = _ALLOW_MISSING) -> None:
     """Those that decide what a port is, and not how it is stored."""
     add_target_flags(parser)
     add = parser.add_argument
     add_like_flag(parser, required=False)
-    add_port_flags(parser)
+    add_port_flags(parser, allow_missing)
     add(
         "--dtype",
         type=typed(spelling.float_dtype),
-        help="cast floating-point weights: float16, bfloat16, float32",
+        help="cast floating-point weights to float16, bfloat16, float32 or float64",
     )
     add("--dequantize", action="store_true", default=None, help="turn quantised weights into floats")
     add(
@@ -115,14 +127,18 @@ def add_mapping_flags(parser: argparse.ArgumentParser) -> None:
 def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
     add_mapping_flags(parser)
     add = parser.add_argument
-    add("--format", help="safetensors, npz, hdf5, or a plugin's format")
+    add("--format", help="write safetensors, npz, hdf5 or a plugin's format, whatever the suffix")
     add(
         "--max-shard-size",
         type=typed(spelling.size),
         metavar="SIZE",
         help="write shards of at most this size, such as 2GB",
     )
-    add("--dry-run", action="store_true", help="show the plan, and write no output")
+    add(
+        "--dry-run",
+        action="store_true",
+        help="make every check and show what would be written, but write no output",
+    )
     add_output_flags(parser)
 
 

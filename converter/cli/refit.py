@@ -8,7 +8,8 @@ from converter.api.refit import refit
 from converter.cli.options import add_mapping_flags, add_output_flags, mapping_options, printing_to_stderr
 from converter.cli.progress import progress_bar
 
-EXAMPLE = """Give the options that made the port.
+EXAMPLE = """Give the options that you gave `convert`: here they say how WEIGHTS was made,
+and refit reverses them. For a generated model, give --like FOLDER/model.py:build.
 
 examples:
   weightport refit model.onnx tuned.safetensors -o new.onnx
@@ -19,10 +20,14 @@ examples:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="an ONNX file, or hf://owner/repo/path.onnx")
-    add("weights", metavar="WEIGHTS", help="the tuned weights: safetensors, npz, HDF5, .keras or .pt")
+    add("weights", metavar="WEIGHTS", help="the tuned weights: .safetensors, .npz, .h5, .keras or .pt")
     add("-o", "--output", metavar="NEW.onnx", required=True, help="the file to write")
-    add_mapping_flags(parser)
-    add("--dry-run", action="store_true", help="check everything, and leave no output")
+    add_mapping_flags(
+        parser,
+        allow_missing="accept that WEIGHTS lacks the keys that match, such as 'head.*', and keep the ONNX "
+        "file's values for them; or that it has such keys, which the file does not use",
+    )
+    add("--dry-run", action="store_true", help="make every check, but write no output")
     add_output_flags(parser)
 
 

@@ -22,12 +22,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         required=True,
         type=typed(Factory.parse),
         metavar="CODE:FACTORY",
-        help="what builds your model: package.module:function or file.py:function",
+        help="the function or class that builds your model: file.py:build or package.module:build",
     )
     add_trial_flags(parser)
-    add("--seed", type=int, default=0, help="for the made-up inputs (default: 0)")
-    add("--atol", type=float, help="an error that every element is allowed (default: 1e-6 at most)")
-    add("--rtol", type=float, help="allow this share of the largest output, whatever rounding can do")
+    add("--seed", type=int, default=0, help="the seed of the made-up inputs (default: 0)")
+    add("--atol", type=float, help="allow this absolute error in every element (default: at most 1e-6)")
+    add(
+        "--rtol",
+        type=float,
+        help="allow this fraction of each output's largest value, in place of what rounding can do",
+    )
     add("-q", "--quiet", action="store_true", help="print only errors and mismatches")
 
 

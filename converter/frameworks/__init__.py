@@ -102,14 +102,22 @@ def spelling_for(name: str, dtype: str = "float32") -> Spelling:
     return spelling
 
 
-def adapt(model: object) -> LiveModel:
-    """Wrap the user's model. No other framework gets imported."""
+def is_model(value: object) -> bool:
+    return bool(_bases_of(value))
+
+
+def _bases_of(model: object) -> dict[type, Framework]:
     bases: dict[type, Framework] = {}
     for each in FRAMEWORKS.values():
         package, _, name = each.base.rpartition(".")
         if (base := getattr(sys.modules.get(package), name, None)) and isinstance(model, base):
             bases[base] = each
-    if not bases:
+    return bases
+
+
+def adapt(model: object) -> LiveModel:
+    """Wrap the user's model. No other framework gets imported."""
+    if not (bases := _bases_of(model)):
         *titles, last = dict.fromkeys(each.title for each in FRAMEWORKS.values())
         found = f"the class {model.__name__} itself" if isinstance(model, type) else type(model).__name__
         raise ConfigError(f"expected a {', '.join(titles)} or {last} model, but got {found}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from converter.reader.external import ExternalFile
@@ -15,6 +15,7 @@ from converter.text import elide
 _MOST_ITEMS = 12
 _LONGEST_STRING = 80
 _INDENT = "  "
+_OFF = {"auto_pad": "NOTSET", "group": 1, "ceil_mode": 0, "storage_order": 0}
 
 
 def model_lines(model: Model) -> Iterator[str]:
@@ -29,6 +30,17 @@ def model_lines(model: Model) -> Iterator[str]:
 
 def settings(attributes: Iterable[tuple[str, Any]]) -> list[str]:
     return [f"{name}={value_text(value)}" for name, value in attributes]
+
+
+def without_defaults(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Leaves out the settings of a convolution or a pool that switch nothing on."""
+
+    def is_default(name: str, value: Any) -> bool:
+        if name == "dilations" and isinstance(value, tuple | list):
+            return all(step == 1 for step in value)
+        return name in _OFF and value == _OFF[name]
+
+    return {name: value for name, value in attributes.items() if not is_default(name, value)}
 
 
 def value_text(value: Any) -> str:

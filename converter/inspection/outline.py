@@ -9,7 +9,7 @@ from itertools import count, takewhile
 from converter.errors import ModelError
 from converter.graph import MALFORMED, Body, FloatGraph, Op, Value
 from converter.graph.repeats import Repeat, runs
-from converter.inspection.graph_text import settings, value_text
+from converter.inspection.graph_text import settings, value_text, without_defaults
 from converter.text import elide, printable
 
 _INDENT = "  "
@@ -79,7 +79,7 @@ class _Outline:
         shape = op.output.shape
         lengths = (str(length) if isinstance(length, int) else "?" for length in shape or ())
         note = f"  # [{','.join(lengths)}]" if shape and op.output.dims is None else ""
-        arguments = ", ".join([*operands, *settings(op.attributes.items())])
+        arguments = ", ".join([*operands, *settings(without_defaults(op.attributes).items())])
         yield f"{indent}{results} = {operator}({arguments}){note}"
         for title, body in op.bodies.items():
             yield from self._body_lines(title, body, indent + _INDENT)

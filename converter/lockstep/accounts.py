@@ -16,7 +16,7 @@ from converter.lockstep.probe import Probe
 from converter.lockstep.tape import Kind, Tape, feeding, upstream
 from converter.mapping.match import Match
 from converter.mapping.patterns import is_allowed
-from converter.mapping.plan import Uncalibrated
+from converter.mapping.plan import CalibrationAdvised
 from converter.mapping.target import Slot
 from converter.proof.live import LiveModel
 from converter.proof.reference import Reference
@@ -210,7 +210,7 @@ class Accounts:
         if pieces and not pieces[0].is_kept:
             return "the file holds only a part of it"
         if not slot.dtype.is_float:
-            return "it holds whole numbers that your model sets"
+            return "integers that your model sets"
         if key not in self._read:
             return _UNREAD
         if not pieces and self._is_gap(key):
@@ -251,12 +251,15 @@ class Accounts:
             and any(p.slot.key in restored for p in survey.directly_under(path))
         ]
         if norms:
-            yield Uncalibrated(
-                f"Restored {counted(len(norms), 'folded batch norm')}: exact for inference, but the "
-                "trained statistics are gone, so keep batch norms in inference mode when you fine-tune"
+            yield CalibrationAdvised(
+                f"Restored {counted(len(norms), 'folded batch norm')}, for inference only. "
+                "To train, port with --calibrate and a file of real inputs"
             )
+        in_norms = {parameter.slot.key for path in norms for parameter in survey.directly_under(path)}
+        neutral = [key for key in entries if key in restored and key not in in_norms]
         derived = [k for k, e in entries.items() if e.sources and has_arithmetic(e)]
         for title, names in (
+            ("Not in the file, and so given values that have no effect, such as a zero bias", neutral),
             ("Worked out from what the file holds in their place", derived),
             ("Not proved, since your inputs do not reach these weights of the file", untried),
         ):

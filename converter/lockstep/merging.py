@@ -117,6 +117,7 @@ def _merged(
         kept=kept,
         left_out={name: why for name, why in left_out.items() if name not in placed},
         notes=[note for porting in portings for note in _notes(porting, len(portings))],
+        in_stretches=any(porting.match.in_stretches for porting in portings),
         unread=frozenset(key for key in kept if all(key in porting.match.unread for porting in portings)),
     )
     return match, [porting for porting in portings if porting in stale]

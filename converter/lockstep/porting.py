@@ -32,6 +32,7 @@ from converter.proof.live import LiveModel
 from converter.proof.outputs import aligned, errors_of, scale_of
 from converter.proof.proving import may_move, prove
 from converter.proof.reference import Reference
+from converter.proof.result import Verification
 from converter.reader import Model
 from converter.tensor import Entry, Tensor
 
@@ -149,7 +150,7 @@ class Porting:
                     match = self._port(keep, stored)
                     loan.is_kept = keep
                     return match
-            bound = f"the search stopped at its bound of {MOST_TRIES} tries without getting further"
+            bound = f"no other pairing of the weights got past that point, in a search of {MOST_TRIES} tries"
             raise MatchError(*stuck.problems, *([bound] if stuck.is_cut_short else [])) from None
 
     def _port(self, keep: bool, integers: Mapping[str, Entry] = MappingProxyType({})) -> Match:
@@ -241,17 +242,17 @@ class Porting:
 
     def _proved(self, match: Match, proofs: Sequence[_Proof], keep: bool) -> Match:
         with self._live.borrowing(changed_tensors(match)) as loan:
-            notes = [
-                note
+            results = [
+                self._prove(fresh_feed(self._reference, self._trial, feed, 1), pairing)
                 for feed, pairing in proofs
-                for note in self._prove(fresh_feed(self._reference, self._trial, feed, 1), pairing)
             ]
             loan.is_kept = keep
         self._proofs = proofs
-        return match._replace(proved=True, notes=[*match.notes, *dict.fromkeys(notes)])
+        notes = dict.fromkeys(note for result in results for note in result.notes)
+        in_stretches = any(result.cuts for result in results)
+        return match._replace(proved=True, in_stretches=in_stretches, notes=[*match.notes, *notes])
 
-    def _prove(self, feed: Feed, pairing: Mapping[str, str]) -> Sequence[str]:
-        """Gives the proof's notes."""
+    def _prove(self, feed: Feed, pairing: Mapping[str, str]) -> Verification:
         result = prove(self._reference, self._live, feed, pairing)
         for other in rescaled_feeds(self._reference, self._trial, feed) if result.unstable else ():
             if result.unstable:
@@ -259,4 +260,4 @@ class Porting:
         if not result:
             _, *lines = str(result).splitlines()
             raise MatchError("\n".join(["every weight found a place, but the proof failed:", *lines]))
-        return result.notes
+        return result

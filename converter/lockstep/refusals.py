@@ -8,12 +8,13 @@ from functools import cached_property
 
 import numpy as np
 
+from converter.graph import Op
 from converter.graph.op_types import RECURRENT_OPS
 from converter.layers import Layer, find_layers
 from converter.lockstep.choices import Choice
 from converter.lockstep.pins import Pins
 from converter.lockstep.replay import ReplayError
-from converter.lockstep.sites import Family, Site
+from converter.lockstep.sites import Family, Site, sites_of
 from converter.lockstep.tape import REARRANGING, Kind, Node, Role, Var, parameters_of, upstream
 from converter.lockstep.turn import Stage, Turn, node_name
 from converter.proof.live import LiveModel
@@ -24,7 +25,8 @@ from converter.text import collapsed
 _FARTHEST = 200
 _MOST_STEPS_SHOWN = 8
 _FEWEST_RATIOS = 8
-_CHECK = "check the activation, padding, pooling, scaling and epsilon there"
+_WINDOW = ("kernel_shape", "strides", "pads", "auto_pad", "ceil_mode", "count_include_pad")
+_CHECK = "check the sizes, bias, activation, padding, pooling, scaling and epsilon there"
 
 
 class Explainer:
@@ -181,11 +183,27 @@ class Explainer:
             yield from (self._path(key) for key in keys if key)
 
 
+def _step(node: Node) -> str:
+    """With what tells it from another operation of its name, where that is a usual mistake."""
+    site = next(sites_of(node), None)
+    if site and site.family is Family.PRODUCT and node.axes:
+        return f"{node.name} (weight {list(site.kernel_shape)})"
+    if site and site.family is Family.SHIFT:
+        return f"{node.name} (a bias)"
+    window = node.origin.attributes if isinstance(node.origin, Op) and node.name.endswith("Pool") else {}
+    shown = [
+        f"{name}={list(value) if isinstance(value, tuple) else value}"
+        for name in _WINDOW
+        if (value := window.get(name)) and value != "NOTSET"
+    ]
+    return f"{node.name} ({', '.join(shown)})" if shown else node.name
+
+
 def _steps(nodes: Sequence[Node]) -> str:
     ordered = sorted(set(nodes), key=lambda node: node.index)
     names = list(
         dict.fromkeys(
-            node.name
+            _step(node)
             for node in ordered
             if node.kind not in (*REARRANGING, Kind.BROADCAST) and node.name != "return"
         )

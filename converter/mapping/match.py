@@ -27,6 +27,7 @@ class Match(NamedTuple):
         kept: by key, why a slot kept the model's own value.
         left_out: by stored tensor, why it has no place.
         proved: whether the filled model was compared with onnxruntime.
+        in_stretches: whether that comparison restarted inside the graph, and so was not end to end.
         unread: the kept keys that inference never reads. A config gives them zeros, not their values.
         weight_count: how many weights the file has, so that the config refuses a deeper model.
         layers: the layers under the target's names, where they were paired as layers.
@@ -42,12 +43,13 @@ class Match(NamedTuple):
     unread: frozenset[str] = frozenset()
     weight_count: int | None = None
     layers: Sequence[Layer] = ()
+    in_stretches: bool = False
 
     def plan(self) -> Plan:
         """What `convert` writes."""
         plan = Plan(dict(self.entries), self.layout)
         plan.left_out, plan.layers = dict(self.left_out), list(self.layers)
-        plan.notes = [*self.notes, *_sections("Not from the file", self.kept)]
+        plan.notes = [*self.notes, *self._kept_lines("Not from the file")]
         return plan
 
     @property
@@ -67,24 +69,15 @@ class Match(NamedTuple):
     def to_yaml(self) -> str:
         return as_yaml(self.data, {**self.evidence, **self.kept}, _HEADING)
 
-    def restored_lines(self) -> list[str]:
-        """The tensors that the file had lost, and that were given a value which changes nothing."""
-        restored = {
-            key: entry.steps[0]
-            for key, entry in self.entries.items()
-            if key not in self.kept and not entry.sources and entry.steps
-        }
-        return list(_sections("Restored", restored))
-
     def __str__(self) -> str:
         filled = {key: entry for key, entry in self.entries.items() if key not in self.kept}
         read = {source for entry in filled.values() for source in entry.sources}
         left_out = {name: reason for name, reason in self.left_out.items() if name not in read}
         verdict = "proved against onnxruntime" if self.proved else "not proved by a run"
+        verdict += " in stretches, and not end to end" if self.in_stretches else ""
         lines = [
             f"Filled {counted(len(filled), 'tensor')} from {counted(len(read), 'stored tensor')}; {verdict}",
-            *self.restored_lines(),
-            *_sections("Kept", self.kept),
+            *self._kept_lines("Kept"),
             *_sections("Left out", left_out),
             *self.notes,
             *calibration_advice(self.notes),
@@ -93,6 +86,15 @@ class Match(NamedTuple):
 
     def __repr__(self) -> str:
         return f"Match({counted(len(self.entries), 'tensor')}, layout={self.layout!r}, proved={self.proved})"
+
+    def _kept_lines(self, title: str) -> Iterator[str]:
+        """A model has a counter in every batch norm, and their names would bury the rest."""
+        tensors = {key: self.entries[key].tensor for key in self.kept if key in self.entries}
+        counters = dict.fromkeys(key for key, t in tensors.items() if t.shape == () and t.dtype.is_integer)
+        if counters:
+            which = "such as " if len(counters) > 1 else ""
+            yield f"{title}: {counted(len(counters), 'integer counter')} ({which}{next(iter(counters))})"
+        yield from _sections(title, {key: why for key, why in self.kept.items() if key not in counters})
 
     def _written(self) -> Iterator[tuple[str, Entry]]:
         for key, entry in self.entries.items():

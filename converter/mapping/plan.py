@@ -14,10 +14,16 @@ if TYPE_CHECKING:
 class Uncalibrated(str):
     """A note about restored batch norms, which calibration takes back."""
 
+    names_the_remedy = False
+
+
+class CalibrationAdvised(Uncalibrated):
+    names_the_remedy = True
+
 
 def calibration_advice(notes: Iterable[str]) -> list[str]:
     advice = "Not calibrated: to train these batch norms, port with --calibrate and a file of real inputs"
-    return [advice] if any(isinstance(note, Uncalibrated) for note in notes) else []
+    return [advice] if any(isinstance(n, Uncalibrated) and not n.names_the_remedy for n in notes) else []
 
 
 class Plan:

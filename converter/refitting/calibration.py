@@ -22,7 +22,7 @@ from converter.reader import Model
 from converter.refitting.norms import ROLES, Norm, norms_in, vector
 from converter.refitting.replaying import applied
 from converter.refitting.samples import Moments, Samples
-from converter.refitting.tracing import agreeing_trace, disagreement
+from converter.refitting.tracing import agreeing_trace, compared, disagreement
 from converter.tensor import Array, Entry, ops, steps
 from converter.text import collapsed, counted
 
@@ -62,7 +62,7 @@ def calibrate_live(
     with live.borrowing(changed_tensors(match)), np.errstate(all="ignore"):
         for reference, trial, part, feed, pairing in proofs:
             with closing(reference):
-                if lines := disagreement(reference, trial, part, feed, pairing):
+                if lines := disagreement(compared(reference, trial, part, feed, pairing)):
                     raise ConversionError(
                         "\n".join(["calibration would change what your model computes:", *lines])
                     )

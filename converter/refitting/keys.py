@@ -11,7 +11,7 @@ from converter.mapping.layout import Layout
 from converter.mapping.patterns import is_allowed
 from converter.refitting.comparing import are_same
 from converter.tensor import DType, Shape, Tensor
-from converter.text import collapsed, suggestion
+from converter.text import collapsed, listed, suggestion
 
 _MOST_SUGGESTIONS = 3
 
@@ -83,7 +83,10 @@ def given_for(
     missing = list(absent.values())[::-1]
     lacking = [name for name in missing if not is_allowed(name, allowed)]
     idle = idle_patterns(allowed, expected) if surplus else ()
-    problems += _name_problems(lacking, [name for name in surplus if not is_allowed(name, idle)])
+    unplaced = [name for name in surplus if not is_allowed(name, idle)]
+    if lacking and unplaced and not given:
+        raise Misfit(f"{label}: {_nothing_in_common(lacking, unplaced)}")
+    problems += _name_problems(lacking, unplaced)
     if problems:
         raise Misfit(*(f"{label}: {problem}" for problem in problems))
     return Given(given, missing, surplus)
@@ -92,6 +95,20 @@ def given_for(
 def idle_patterns(patterns: Sequence[str], in_use: Collection[str]) -> list[str]:
     """Those that name only what the graph has no use for. A wide one must not let a tuned value vanish."""
     return [pattern for pattern in patterns if not any(is_allowed(key, [pattern]) for key in in_use)]
+
+
+def _nothing_in_common(missing: Sequence[str], surplus: Sequence[str]) -> str:
+    """Listing every key would bury the cause, and --allow-missing is no remedy."""
+    found = (
+        f"none of its keys is the port's: it has {listed(surplus, 2)}, and the port has {listed(missing, 2)}"
+    )
+    for prefix in (name.removesuffix(missing[0]) for name in surplus if name.endswith(f".{missing[0]}")):
+        if {prefix + name for name in missing} <= set(surplus):
+            return f"{found}\nIts keys have the prefix {prefix!r}; save the model without its wrapper"
+    return (
+        f"{found}\nIf the weights are from your own model or a generated one, name it: --like FILE.py:build. "
+        "Otherwise give the options that made the port, such as --layout or --config"
+    )
 
 
 def _name_problems(missing: Sequence[str], surplus: Sequence[str]) -> Iterator[str]:

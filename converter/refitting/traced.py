@@ -33,7 +33,7 @@ from converter.refitting.parting import Parted
 from converter.refitting.refolding import Refolding
 from converter.refitting.replaying import is_made, replayed
 from converter.refitting.solution import Solution
-from converter.refitting.tracing import Trace, agreeing_trace, disagreement
+from converter.refitting.tracing import Trace, agreeing_trace, compared, disagreement
 from converter.refitting.undoing import as_tensor
 from converter.tensor import Array, Entry, Tensor, ops
 
@@ -109,14 +109,20 @@ class Traced:
         self._account(copies.reached)
         return solution
 
-    def prove(self, new: Model, solution: Solution) -> None:
-        """The model must hold the tuned values. Quantised weights count as they were before rounding."""
-        graph = build_graph(new)
+    def prove(self, new: Model, solution: Solution) -> bool:
+        """Gives whether the proof was in stretches. The model must hold the tuned values.
+
+        Quantised weights count as they were before rounding.
+        """
+        graph, in_stretches = build_graph(new), False
         with closing(Reference(new, graph)) as reference, np.errstate(all="ignore"):
             reference.replaced = self._unrounded(graph, solution)
             for live, first, pairing in self._proofs:
-                if lines := disagreement(reference, self._trial, live, first, pairing):
+                result = compared(reference, self._trial, live, first, pairing)
+                if lines := disagreement(result):
                     raise Unfit("\n".join([f"the new file does not compute what {live.label} does:", *lines]))
+                in_stretches |= bool(result.cuts)
+        return in_stretches
 
     def _ported_array(self, key: str) -> Array:
         return np.array(ops.values(self._match.entries[key].tensor), np.float32)

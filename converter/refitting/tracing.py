@@ -14,6 +14,7 @@ from converter.proof.inputs import Feed, Trial, fresh_feed, rescaled_feeds
 from converter.proof.live import LiveModel
 from converter.proof.proving import prove
 from converter.proof.reference import Reference
+from converter.proof.result import Verification
 
 
 class Trace(NamedTuple):
@@ -38,12 +39,17 @@ def agreeing_trace(parts: Iterable[LiveModel], reference: Reference, trial: Tria
     raise MatchError(f"{reference.model.label}: the ported model agrees with it on none of the trial inputs")
 
 
-def disagreement(
+def compared(
     reference: Reference, trial: Trial, live: LiveModel, like: Feed, pairing: Mapping[str, str]
-) -> list[str]:
-    """On new inputs of that kind: the lines that say how the two differ, if they do."""
+) -> Verification:
+    """On new inputs of that kind."""
     feed = fresh_feed(reference, trial, like, 1)
     for each in chain([feed], rescaled_feeds(reference, trial, feed)):
         if not (result := prove(reference, live, each, pairing)).unstable:
             break
+    return result
+
+
+def disagreement(result: Verification) -> list[str]:
+    """The lines that say how the two differ, if they do."""
     return [] if result else str(result).splitlines()[1:] or [str(result)]

@@ -44,6 +44,11 @@ def writer_for_path(path: str) -> Writer:
             return writer
     if path.lower().endswith(".keras"):
         raise ConfigError(f"{path}: a .keras file also holds the model's code; name the output .weights.h5")
+    if path.lower().endswith((".pt", ".pth")):
+        raise ConfigError(
+            f"{path}: weightport writes no pickles; name the output .safetensors, "
+            "and read it with safetensors.torch.load_file"
+        )
     formats = ", ".join(_format_names())
     raise ConfigError(f"{path}: the suffix does not tell the format; change it, or pass --format ({formats})")
 

@@ -76,9 +76,44 @@ def test_convert_proves_and_writes_what_the_model_loads_strictly(like, source, c
     assert main(["convert", "m.onnx", "--like", like, "-o", "w.safetensors", "--shape", "1,2,12"]) == 0
     assert_loads("w.safetensors", source)
     printed = capsys.readouterr()
-    assert "Proved: " in printed.out and "Restored" in printed.out and "norm.running_var" in printed.out
+    assert "Proved: " in printed.out and printed.out.count("batch norm") == 1 and "--calibrate" in printed.out
+    assert "running_var" not in printed.out and len(printed.out.splitlines()) <= 5
+    assert main(["convert", "m.onnx", "--like", like, "--dry-run", "--shape", "1,2,12"]) == 0
+    assert "norm.running_var" in capsys.readouterr().out
     assert "importing" in printed.err and "importing" not in printed.out
     assert sys.path == before
+
+
+@pytest.mark.parametrize(
+    ("like", "advice"),
+    [
+        ("more.py", "as in more.py:build"),
+        ("more", "as in more.py:build"),
+        ("more.Wide", "as in more.py:build"),
+        ("more.py:Wide()", "as in more.py:build"),
+        ("more.py:Wide", r"Wide needs arguments \(width\); add `def build"),
+        ("more.py:model", "model is a model object.*return model`"),
+        ("more.py:forgetful", "returned None"),
+    ],
+)
+def test_a_misnamed_factory_gets_the_right_spelling(like, advice, source):
+    Path("more.py").write_text(
+        "from torch import nn\n"
+        "class Wide(nn.Module):\n"
+        "    def __init__(self, width, depth=2): super().__init__()\n"
+        "model = Wide(3)\n"
+        "def forgetful(): Wide(3)\n"
+    )
+    with pytest.raises(converter.ConfigError, match=advice):
+        converter.convert("m.onnx", "w.safetensors", like=like)
+
+
+def test_refit_says_why_no_key_fits(source):
+    save_file({f"module.{key}": value for key, value in source.state_dict().items()}, "tuned.safetensors")
+    for like, advice in ("nets.py:Net", "the prefix 'module.'"), (None, "--like FILE.py:build"):
+        with pytest.raises(converter.MatchError, match=advice) as raised:
+            converter.refit("m.onnx", "tuned.safetensors", "new.onnx", like=like)
+        assert "--allow-missing" not in str(raised.value)
 
 
 def test_a_live_model_is_left_unchanged_and_dtype_applies(source):

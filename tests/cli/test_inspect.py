@@ -56,6 +56,13 @@ def test_each_view(model, shown, flags, parts):
     assert [part for part in parts if part not in output] == []
 
 
+@pytest.mark.parametrize("flag", ["--layers", "--outline"])
+def test_settings_that_switch_nothing_on_are_left_out(model, shown, flag):
+    output = shown(model, flag)
+    assert "strides=[2,2]" in output
+    assert [word for word in ("NOTSET", "group", "dilations") if word in output] == []
+
+
 def test_filter_and_json(model, shown):
     assert LONG not in shown(model, "--filter", "odd{rest}")
     (tensor,) = json.loads(shown(model, "--json", "--stats", "--filter", "odd{rest}"))["tensors"]

@@ -78,11 +78,12 @@ def test_an_unfolded_batch_norm_survives():
     Export(batch_normed(bias=True), IMAGES, do_constant_folding=False).exactly_into(batch_normed(bias=True))
 
 
-def test_a_folded_batch_norm_is_restored_and_listed():
+def test_a_folded_batch_norm_is_restored_and_reported():
     match = Export(batch_normed(), IMAGES).into(target := batch_normed())
     norm = target[2]
     assert (norm.weight == 1).all() and (norm.running_mean == 0).all() and norm.bias.all()
-    assert "Restored 1 folded batch norm" in str(match) and "2.running_var" in str(match)
+    assert "Restored 1 folded batch norm" in str(match) and "2.running_var" not in str(match)
+    assert "Kept: 1 integer counter (2.num_batches_tracked)" in str(match)
 
 
 def test_a_batch_norm_without_a_shift_takes_the_bias_as_its_mean():
@@ -158,10 +159,18 @@ def test_a_bias_that_is_joined_from_several_parameters():
 
 
 def test_a_missing_bias_is_zero_and_a_real_one_is_never_dropped():
-    Export(nn.Sequential(square(bias=False)), VECTORS).into(nn.Sequential(square()))
+    match = Export(nn.Sequential(square(bias=False)), VECTORS).into(nn.Sequential(square()))
+    assert "such as a zero bias, 1 tensor:\n  0.bias" in str(match)
     Export(nn.Sequential(square()), VECTORS).refuses(
-        nn.Sequential(square(bias=False)), "ONNX model applies Add"
+        nn.Sequential(square(bias=False)), r"ONNX model applies Add \(a bias\)"
     )
+
+
+def test_a_refusal_gives_the_window_of_the_pool_that_differs():
+    def net(padding):
+        return nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(3, 2, padding), nn.Conv2d(4, 4, 1))
+
+    Export(net(1), IMAGES).refuses(net(0), r"MaxPool \(kernel_shape=\[3, 3\].*pads=\[1, 1, 1, 1\]")
 
 
 @pytest.mark.parametrize("activation", [nn.GELU, nn.SiLU, nn.Softplus])

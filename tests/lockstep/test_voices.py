@@ -75,6 +75,14 @@ def test_a_voice_is_ported_exactly_and_the_summary_says_how(size):
     torch.testing.assert_close(target.state_dict(), export.source.state_dict(), atol=0, rtol=0)
     assert "zeros in their place" in summary
     assert "Compared in stretches" in summary and "'source'" in summary
+    assert "in stretches, and not end to end" in summary
+
+
+def test_no_verdict_claims_equal_outputs_after_a_proof_in_stretches(voice, tmp_path):
+    ported = converter.convert(voice.data, like=Vocoder(), dry_run=True)
+    refitted = converter.refit(voice.data, trained(voice), tmp_path / "new.onnx")
+    for verdict in ported.summary()[-1], refitted.summary()[-1]:
+        assert verdict.startswith("Proved in stretches") and "gives the outputs" not in verdict
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -41,11 +41,11 @@ def small():
 @pytest.mark.parametrize("framework", ["pytorch", "keras", "flax", "mlx"])
 def test_training_mode_agrees_with_inference(framework, small):
     (source, expected), model = small, getattr(frameworks, framework)()
-    assert "Not calibrated" in str(converter.load_into(model, source))
+    assert "--calibrate" in str(converter.load_into(model, source))
     assert np.abs(np.asarray(both_modes(framework, model)[1]) - expected).max() > 0.1
     report = str(converter.load_into(model, source, calibrate=SAMPLES))
     assert "Calibrated 1 restored batch norm" in report
-    assert "Not calibrated" not in report and "statistics are gone" not in report
+    assert "--calibrate" not in report and "inference only" not in report
     for found in both_modes(framework, model):
         assert_close(found, expected, 2e-5)
 
@@ -70,8 +70,8 @@ def test_every_kind_of_conversion(route, bias, tmp_path):
         with pytest.raises(ConfigError, match="--batchnorm-epsilon"):
             converter.convert(source, output, calibrate=samples, **options)
         options["batchnorm_epsilon"] = 1e-5
-    assert "Not calibrated" in "".join(converter.convert(source, dry_run=True, **options).summary())
-    assert "Not calibrated" not in "".join(
+    assert "--calibrate" in "".join(converter.convert(source, dry_run=True, **options).summary())
+    assert "--calibrate" not in "".join(
         converter.convert(source, output, calibrate=samples, **options).summary()
     )
     model.load_state_dict(load_file(output))
