@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import FunctionType, MethodType
 from typing import NamedTuple
@@ -46,11 +47,16 @@ def _is_config(value: object) -> bool:
 
 
 def _is_built(value: object) -> bool:
-    return not isinstance(value, type | FunctionType | MethodType | Mapping | Model)
+    return not isinstance(value, type | FunctionType | MethodType | Model)
 
 
 def _is_path_or_built(value: object) -> bool:
     return _is_path(value) if isinstance(value, str | os.PathLike) else _is_built(value)
+
+
+def _is_tuned(value: object) -> bool:
+    """A state dict is refused by its exact type, because an MLX model is a dict too."""
+    return type(value) not in (dict, OrderedDict) and _is_path_or_built(value)
 
 
 def _is_whole(value: object) -> bool:
@@ -115,7 +121,7 @@ _KINDS = {
     **dict.fromkeys(["target", "verify.model"], _LIVE),
     "model": _ONNX_FILES,
     "like": _Kind("a model object, a string such as 'my_model.py:build', or a path", _is_path_or_built),
-    "weights": _Kind("a checkpoint's path, or the tuned model itself", _is_path_or_built),
+    "weights": _Kind("a checkpoint's path, or the tuned model itself", _is_tuned),
     "config": _Kind("a path, an included config's name, or a dict", _is_config),
     "shapes": _Kind("a dict of shapes by input name, such as {'image': (1, 3, 64, 64)}", _are_shapes),
     "executor": _Kind("a concurrent.futures.Executor", lambda value: hasattr(value, "submit")),
@@ -126,9 +132,8 @@ _KINDS = {
 def check_arguments(function: Callable[..., object], given: Iterable[tuple[str, object]]) -> None:
     """None passes wherever it is the default. Options that a config can also hold are checked with it."""
     title, positional = function.__name__.lstrip("_"), positional_names(function)
-    defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1])) | (
-        function.__kwdefaults__ or {}
-    )
+    defaults = dict(zip(positional[::-1], (function.__defaults__ or ())[::-1]))
+    defaults |= function.__kwdefaults__ or {}
     for name, value in given:
         kind = _KINDS.get(f"{title}.{name}") or _KINDS.get(name)
         if kind and not (defaults.get(name, ...) is None if value is None else kind.holds(value)):

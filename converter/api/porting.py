@@ -45,8 +45,8 @@ class Like:
         elif isinstance(like, str | os.PathLike):
             from converter.checkpoints import is_checkpoint_path, open_checkpoint
 
-            if not is_checkpoint_path(like):
-                refuse_misspelt_factory(os.fspath(like))
+            if isinstance(like, str) and not is_checkpoint_path(like):
+                refuse_misspelt_factory(like)
             if options.inputs is not None or options.shapes or options.outputs:
                 raise ConfigError(
                     f"{os.fspath(like)}: a template cannot be run, so --inputs, --shape and --outputs "

@@ -82,7 +82,7 @@ def _summary_lines(found: Inspection) -> Iterator[str]:
     yield from _list("Weights", [*totals, byte_size(sum(sizes.values()))])
     yield from _list("Types", [f"{dtype} {byte_size(nbytes)}" for dtype, nbytes in sizes.items()])
     yield ""
-    more = "--layers, --outline, --convs, --graph" if isinstance(source, Model) else "--convs"
+    more = "--layers, --outline, --graph" if isinstance(source, Model) else "--convs"
     yield f"For more, add --tensors, --stats, {more} or --json."
 
 

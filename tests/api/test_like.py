@@ -109,7 +109,9 @@ def test_a_misnamed_factory_gets_the_right_spelling(like, advice, source):
 
 
 def test_refit_says_why_no_key_fits(source):
-    save_file({f"module.{key}": value for key, value in source.state_dict().items()}, "tuned.safetensors")
+    save_file(
+        {f"module.{key}": value.clone() for key, value in source.state_dict().items()}, "tuned.safetensors"
+    )
     for like, advice in ("nets.py:Net", "the prefix 'module.'"), (None, "--like FILE.py:build"):
         with pytest.raises(converter.MatchError, match=advice) as raised:
             converter.refit("m.onnx", "tuned.safetensors", "new.onnx", like=like)

@@ -181,7 +181,7 @@ def test_a_search_that_goes_nowhere_stops_at_its_bound(monkeypatch):
         )
 
     monkeypatch.setattr(search, "MOST_TRIES", 20)
-    Export(net(torch.sin), VECTORS).refuses(net(torch.cos), "stopped at its bound")
+    Export(net(torch.sin), VECTORS).refuses(net(torch.cos), "no other pairing .* tries")
 
 
 def test_a_configs_pairings_hold_and_are_proved():

@@ -83,7 +83,7 @@ def test_a_folded_batch_norm_is_restored_and_reported():
     norm = target[2]
     assert (norm.weight == 1).all() and (norm.running_mean == 0).all() and norm.bias.all()
     assert "Restored 1 folded batch norm" in str(match) and "2.running_var" not in str(match)
-    assert "Kept: 1 integer counter (2.num_batches_tracked)" in str(match)
+    assert "Kept: 2 integer counters (such as 0.num_batches_tracked)" in str(match)
 
 
 def test_a_batch_norm_without_a_shift_takes_the_bias_as_its_mean():
