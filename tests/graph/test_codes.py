@@ -288,3 +288,33 @@ def test_a_config_repeats_the_steps(case):
 def test_a_wrong_argument(op, argument):
     with pytest.raises(ValueError, match=r"needs|cannot be|does not hold"):
         quantised.STEPS[op](steps.from_array(codes(2, 2)), argument)
+
+
+def conv_with_late_bias(bias_scale):
+    text = f"""g (float[1, 3, 6, 6] x) => (float[1, 4, 4, 4] y) {{
+        q, scale, zero = DynamicQuantizeLinear(x)
+        unit = Mul(scale, {bias_scale})
+        quotient = Div(bias, unit)
+        rounded = Floor(quotient)
+        whole = Cast<to = 6>(rounded)
+        sums = ConvInteger(q, w, zero, w_zero)
+        spread = Reshape(whole, channels)
+        biased = Add(sums, spread)
+        cast = Cast<to = 1>(biased)
+        both = Mul(scale, w_scale)
+        y = Mul(cast, both)
+    }}"""
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 12]> {text}')
+    constants = {"w": codes(4, 3, 3, 3), "w_scale": SMALL[0], "w_zero": SMALL[1], "other": IN[0]}
+    constants |= {"bias": np.float32([3, -2, 1, 5]), "channels": np.int64([1, -1, 1, 1])}
+    model.graph.initializer.extend(
+        onnx.numpy_helper.from_array(np.asarray(a), n) for n, a in constants.items()
+    )
+    return model.SerializeToString()
+
+
+def test_a_bias_that_is_quantised_as_the_model_runs_goes_back_to_its_conv():
+    model = conv_with_late_bias("w_scale")
+    assert set(types_in(model)) <= {"Conv", "Identity"}
+    assert_rewritten(model, {"x": np.float32(noise(1, 3, 6, 6))}, tolerance=2e-2)
+    assert "not a bias in the units" in graph_of(conv_with_late_bias("other")).problems[0]

@@ -17,12 +17,15 @@ _MOST_USES = 64
 
 def _integer(write: OpWriter, op: Op, editor: Editor) -> Results:
     """The sum of products is cast, and multiplied by the product of both operands' scales."""
-    found = op.output.sole_reader({"Cast"})
+    is_conv = op.type == "ConvInteger"
+    found, add = op.output.sole_reader({"Cast"}), None
+    if is_conv and found and found[0].type == "Add" and found[1] is op.output:
+        add, found = found[0], found[0].output.sole_reader({"Cast"})
     if not found or found[0].type != "Mul":
         raise ValueError("no multiplication by its scale follows it")
     rescale, scaled = found
     left, right = _scales(op, rescale.other(scaled))
-    is_conv = op.type == "ConvInteger"
+    bias = [_float_bias(op, add.other(op.output), (left, right))] if add else []
     if (
         is_conv
         and right.constant
@@ -36,7 +39,27 @@ def _integer(write: OpWriter, op: Op, editor: Editor) -> Results:
     editor.bypass(rescale, scaled)
     if cast and cast.type == "Cast" and cast.attributes.get("to") == FLOAT and cast not in editor.gone:
         editor.bypass(cast, cast.input(0))
-    return write("Conv" if is_conv else "MatMul", data, weight, **op.attributes)
+    if add:
+        editor.bypass(add, op.output)
+    return write("Conv" if is_conv else "MatMul", data, weight, *bias, **op.attributes)
+
+
+def _float_bias(conv: Op, summand: Value, scales: tuple[Value, Value]) -> Value:
+    """Early quantisers divide a float bias by the scale as the model runs, and add it to the integer sums."""
+    kernel = conv.input(1).weight.tensor.shape
+    spread, rounded = summand.producer, summand.origin({"Reshape", "Cast"}).producer
+    if spread and spread.type == "Reshape" and rounded and rounded.type in ("Floor", "Round"):
+        division = rounded.input(0).producer
+        is_along_channels = spread.input(1).numbers() == (1, -1, *[1] * (len(kernel) - 2))
+        if is_along_channels and division and division.type == "Div":
+            bias, divisor = division.inputs
+            if (
+                bias.constant
+                and bias.shape == kernel[:1]
+                and all(map(_is_same, _scales(conv, divisor), scales))
+            ):
+                return bias
+    raise ValueError("what is added to its sums is not a bias in the units of its scale")
 
 
 def _scales(op: Op, both: Value) -> tuple[Value, Value]:
