@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from math import isfinite, isnan
 from typing import Any
 
-from converter.reader.graph import AttributeReference, Function, Graph, Node, ValueInfo
+from converter.reader.graph import AttributeReference, Function, Graph, Node
+from converter.reader.value_info import ValueInfo
 from converter.tensor import DType, Tensor
 
 

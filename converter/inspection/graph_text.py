@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from converter.reader.external import ExternalFile
-from converter.reader.graph import AttributeReference, Graph, ValueInfo
+from converter.reader.graph import AttributeReference, Graph
 from converter.reader.model import Model
+from converter.reader.value_info import ValueInfo
 from converter.tensor import Tensor, ops
 from converter.text import elide
 

@@ -11,7 +11,8 @@ from converter.mapping.described import described_plan
 from converter.mapping.plan import Plan
 from converter.mapping.rules import apply_rules
 from converter.reader import Model
-from converter.tensor import DType, Entry, steps
+from converter.tensor import DType, steps
+from converter.tensor.entry import untouched
 from converter.text import listed
 
 if TYPE_CHECKING:
@@ -60,7 +61,7 @@ def _first_plan(model: Model, config: Config, layout: Layout | None, problems: l
         from converter.mapping.dequantizing import dequantize
 
         return dequantize(model)
-    return Plan({name: Entry(tensor, (name,)) for name, tensor in model.weights.items()})
+    return Plan(untouched(model.weights))
 
 
 def _cast_floats(plan: Plan, dtype: DType) -> None:

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from converter.reader.tensors import ONNX_DTYPES
-from converter.reader.wire import FIXED32, VARINT, key
+from converter.reader.wire import FIXED32, VARINT, key, varint
 from converter.tensor import DTYPES, Array
 
 FLOAT, INT64, STRING, BOOL = 1, 7, 8, 9
@@ -30,20 +29,13 @@ class Embedded(NamedTuple):
     data: bytes
 
 
-@lru_cache(maxsize=4096)
-def _varint(number: int) -> bytes:
-    number &= (1 << 64) - 1
-    groups = [number >> shift & 0x7F for shift in range(0, max(number.bit_length(), 1), 7)]
-    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
-
-
 def _numbers(field: int, *numbers: int) -> bytes:
-    return b"".join(_varint(key(field, VARINT)) + _varint(int(number)) for number in numbers)
+    return b"".join(varint(key(field, VARINT)) + varint(int(number)) for number in numbers)
 
 
 def _parts(field: int, *parts: bytes | str) -> bytes:
     encoded = (part.encode(errors="replace") if isinstance(part, str) else part for part in parts)
-    return b"".join(_varint(key(field)) + _varint(len(data)) + data for data in encoded)
+    return b"".join(varint(key(field)) + varint(len(data)) + data for data in encoded)
 
 
 def type_code(dtype: Any) -> int:
@@ -103,7 +95,7 @@ def attribute(name: str, value: Any) -> bytes:
     elif all(isinstance(item, Integral) for item in items):
         code, content = 7 if is_list else 2, _numbers(8 if is_list else 3, *items)
     elif all(isinstance(item, Real) for item in items):
-        prefix = _varint(key(7 if is_list else 2, FIXED32))
+        prefix = varint(key(7 if is_list else 2, FIXED32))
         code, content = 6 if is_list else 1, b"".join(prefix + struct.pack("<f", item) for item in items)
     else:
         code, content = 8 if is_list else 3, _parts(9 if is_list else 4, *items)

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import re
 from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from converter.reader.graph import Function, Graph, Node
+from converter.reader.graph import Function, Graph, Node, Operation
 from converter.tensor import DTYPES, Array, MappedFile, Stored, Tensor, computed
 from converter.text import Namer
 
 # No shape, and hardly a list of axes or pads, is longer. A longer integer constant is a table, and is kept.
 _LONGEST_SHAPE_CONSTANT = 64
 _INDEX_TYPES = ("int32", "int64", "bool")
-_WEIGHT_OPS = ("Conv", "Gemm", "MatMul", "Linear", "Quant")
+_WEIGHT_OPS = re.compile("Conv|Gemm|MatMul|Linear|Quant")
 _CLASSIC_ML = "ai.onnx.ml"
 
 
@@ -23,7 +24,7 @@ def is_shape_like(tensor: Tensor) -> bool:
 
 
 def constant_tensor(node: Node) -> Tensor | None:
-    return next((as_tensor(value) for value in node.attributes.values()), None)
+    return next(map(as_tensor, node.attributes.values()), None)
 
 
 def as_tensor(value: Any) -> Tensor | None:
@@ -82,12 +83,10 @@ class Catalog:
             yield from ((prefix, name, tensor) for name, tensor in graph.initializers.items())
         yield from ((prefix, name, tensor) for name, tensor in graph.constants.items())
         yield from ((prefix, tensor.name, tensor) for tensor in self._shadowed.get(graph, ()))
-        for name, tensor in graph.constants.items():
-            if is_shape_like(tensor) and not _is_used_as_data(name, graph):
-                self._indices.add(tensor)
-        for node in graph.nodes:
-            if node.attributes and node.op_type not in ("Constant", "ConstantOfShape"):
-                yield from self._in_attributes(node.attributes, node.name, prefix, node.domain == _CLASSIC_ML)
+        if small := [name for name, tensor in graph.constants.items() if is_shape_like(tensor)]:
+            self._indices.update(graph.constants[name] for name in set(small) - _used_as_data(graph))
+        for node in graph.nodes_where(_may_hold_weights):
+            yield from self._in_attributes(node.attributes, node.name, prefix, node.domain == _CLASSIC_ML)
 
     def _in_attributes(
         self, attributes: Mapping[str, Any], owner: str, prefix: str, lists_are_weights: bool = False
@@ -105,11 +104,17 @@ class Catalog:
                 yield prefix, f"{owner}.{name}", tensor
 
 
-def _is_used_as_data(name: str, graph: Graph) -> bool:
-    for node in graph.consumers(name):
-        if any(word in node.op_type for word in _WEIGHT_OPS):
-            return True
-        # A table that the model's data looks into, and not a shape from which one length is picked.
-        if node.op_type == "Gather" and node.inputs[0] == name and node.inputs[-1] not in graph.constants:
-            return True
-    return False
+def _may_hold_weights(operation: Operation) -> bool:
+    may_hold = not operation.is_plain or operation.domain == _CLASSIC_ML
+    return may_hold and operation.op_type not in ("Constant", "ConstantOfShape")
+
+
+def _used_as_data(graph: Graph) -> set[str]:
+    used = {name for node in graph.nodes_where(_takes_weights) for name in node.reads()}
+    lookups = [node.inputs for node in graph.nodes_where(lambda operation: operation.op_type == "Gather")]
+    # A table that the model's data looks into, and not a shape from which one length is picked.
+    return used | {inputs[0] for inputs in lookups if inputs and inputs[-1] not in graph.constants}
+
+
+def _takes_weights(operation: Operation) -> object:
+    return _WEIGHT_OPS.search(operation.op_type)

@@ -69,7 +69,7 @@ def conv_attributes(op_type: str, stated: Mapping[str, Any], weight_shape: Shape
 
 def find_convs(graph: Graph, outer: tuple[Graph, ...] = ()) -> Iterator[Conv]:
     scopes = (graph, *outer)
-    for node in graph.nodes:
+    for node in graph.nodes_where(lambda op: op.op_type in CONV_WEIGHT_INPUT or op.subgraphs):
         if node.op_type in CONV_WEIGHT_INPUT:
             position = CONV_WEIGHT_INPUT[node.op_type]
             weight = _stored(node.inputs[position], scopes) if position < len(node.inputs) else None

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from operator import attrgetter
+from itertools import chain, groupby
+from operator import itemgetter
 from typing import Any
 
 from converter.errors import ModelError
 from converter.reader.catalog import Catalog, constant_tensor
-from converter.reader.graph import AttributeReference, Function, Graph, Node, ValueInfo
-from converter.reader.tensors import ONNX_DTYPES, TensorReader
-from converter.reader.wire import VARINT, Data, Message, Span, WireError, fields, key, text
+from converter.reader.graph import AttributeReference, Function, Graph, NodeTable, Operation, Row
+from converter.reader.tensors import TensorReader
+from converter.reader.value_info import ValueInfo, declared_type
+from converter.reader.wire import VARINT, Data, Field, Message, Span, WireError, fields, key, text
 from converter.tensor import MappedFile, Tensor
-from converter.text import Namer, listed
+from converter.text import listed
 
 MAX_DEPTH = 100
 
@@ -25,7 +27,6 @@ _JUST_A_TENSOR = key(1), key(5), (key(20, VARINT), 4, 0)
 _FIELD_OF_TYPE = dict(enumerate([2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 22, 23, 14, 15], start=1))
 _LIST_FIELDS = {7, 8, 9, 10, 11, 15, 23}
 _TENSOR_FIELDS, _SPARSE_FIELDS, _GRAPH_FIELDS = (5, 10), (22, 23), (6, 11)
-_CONTAINERS = {4: ("sequence", 1), 5: ("map", 2), 9: ("optional", 1)}
 _LONGEST_REMEMBERED_BYTES = 256
 _HEAD_BYTES = 512
 
@@ -38,39 +39,36 @@ class Decoder:
         self.catalog = Catalog()
         # Models repeat a few attributes thousands of times, and often all of a node that follows its names.
         self._plain_attributes: dict[bytes | None, tuple[str, Any]] = {}
-        self._plain_tails: dict[bytes | None, tuple[str, str, dict[str, Any]]] = {}
+        self._plain_operations: dict[bytes | None, Operation] = {}
 
     def graph(self, spans: Sequence[Span], depth: int = 0, node_key: int = key(1)) -> Graph:
         if depth > MAX_DEPTH:
             raise ModelError(f"{self._tensors.label}: subgraphs nest deeper than the limit of {MAX_DEPTH}")
-        data, will_read = self._data, self._file.will_read
-        rest = Message(data, 0, 0)
-        graph = Graph(partial(_values, rest, self._file, self._tensors.label))
+        table, rest = NodeTable(self._file), Message(self._data, 0, 0)
         initializers: list[Tensor] = []
-        add_node, add_initializer = graph.nodes.append, initializers.append
-        read_node, read_tensor = self._node, self._tensors.dense
-        counted_until = 1 << 20
-        for span in spans:
-            for field, start, stop in fields(data, *span):
-                if start > counted_until and stop:
-                    will_read(start, start)
-                    counted_until = start + (1 << 20)
-                if field == node_key:
-                    add_node(read_node(start, stop, depth))
-                elif node_key != _INPUT:
-                    continue
-                elif field == _INITIALIZER:
-                    add_initializer(read_tensor(start, stop))
-                elif field == _SPARSE_INITIALIZER:
-                    add_initializer(self._tensors.sparse(start, stop))
-                else:
-                    rest.fields.append((field, start, stop))
+        for field, run in self._runs(spans):
+            if field == node_key:
+                self._add_nodes(run, table, depth)
+            elif node_key != _INPUT:
+                continue
+            elif field == _INITIALIZER:
+                initializers += self._tensors.all_dense(run)
+            elif field == _SPARSE_INITIALIZER:
+                initializers += [self._tensors.sparse(start, stop) for _, start, stop in run]
+            else:
+                rest.fields += run
+        table.name_the_unnamed()
+        graph = Graph(table, partial(_values, rest, self._file, self._tensors.label))
         graph.name, graph.doc_string, graph.metadata = rest.text(2), rest.text(10), rest.properties(16)
         # Of two initializers with one name, onnxruntime uses the later.
         graph.initializers = {tensor.name: tensor for tensor in initializers}
         self.catalog.add_shadowed(graph, initializers)
         self._finish(graph)
         return graph
+
+    def _runs(self, spans: Sequence[Span]) -> Iterator[tuple[int, Iterator[Field]]]:
+        found = (fields(self._data, *span, will_read=self._file.will_read) for span in spans)
+        return groupby(chain.from_iterable(found), itemgetter(0))
 
     def function(self, span: Span) -> Function:
         message = Message(self._data, *span)
@@ -83,53 +81,72 @@ class Decoder:
         )
 
     def _finish(self, graph: Graph) -> None:
-        if not all(map(attrgetter("name"), graph.nodes)):
-            _name_the_unnamed(graph.nodes)
-        for node in graph.nodes:
-            if node.op_type == "Constant" and node.outputs and (value := constant_tensor(node)) is not None:
+        for node in graph.nodes_where(lambda operation: operation.op_type == "Constant"):
+            if node.outputs and (value := constant_tensor(node)) is not None:
                 graph.constants[node.outputs[0]] = value
-        order = graph.topological_order()
-        if len(order) < len(graph.nodes):
-            placed = set(order)
+        if not graph.is_in_order and len(placed := set(graph.topological_order())) < len(graph.nodes):
             stuck = listed([node.name for node in graph.nodes if node not in placed])
             raise ModelError(f"{self._tensors.label}: the graph has a cycle, on or before the nodes {stuck}")
 
-    def _node(self, start: int, stop: int, depth: int) -> Node:
-        data = self._data
-        head = data[start : stop if stop - start <= _HEAD_BYTES else start + _HEAD_BYTES]
-        inputs, outputs, name, used = _leading_names(head)
-        rest = start + used
-        tail = None
-        if stop - rest <= _LONGEST_REMEMBERED_BYTES:
-            tail = head[used:] if stop - start <= _HEAD_BYTES else data[rest:stop]
-            if same := self._plain_tails.get(tail):
-                return Node(name, same[0], same[1], inputs, outputs, same[2].copy(), self._file, start, stop)
+    def _add_nodes(self, run: Iterable[Field], table: NodeTable, depth: int) -> None:
+        """Short ASCII names that come first are cut out here, at a quarter of the cost of `fields`."""
+        data, known = self._data, self._plain_operations.get
+        add_row, add_operation = table.rows.append, table.operations.append
+        inputs: tuple[str, ...]
+        outputs: tuple[str, ...]
+        for _, start, stop in run:
+            is_short = stop - start <= _HEAD_BYTES
+            head = data[start : stop if is_short else start + _HEAD_BYTES]
+            letters, inputs, outputs, name, at = head.decode("latin-1"), (), (), "", 0
+            try:
+                while head[at] == _INPUT:
+                    inputs += (letters[at + 2 : (at := at + 2 + head[at + 1])],)
+                while head[at] == _OUTPUT:
+                    outputs += (letters[at + 2 : (at := at + 2 + head[at + 1])],)
+                if head[at] == _NAME:
+                    name = letters[at + 2 : (at := at + 2 + head[at + 1])]
+            except IndexError:
+                at = _HEAD_BYTES + 1
+            # In ASCII, every length took one byte, and every byte is a letter.
+            if at > len(head) or not (letters.isascii() or letters[:at].isascii()):
+                inputs, outputs, name, at = (), (), "", 0
+            row, tail = (name, inputs, outputs, start, stop), head[at:] if is_short else None
+            if not (operation := known(tail)):
+                row, operation = self._rest_of_node(row, start + at, tail, depth)
+            add_row(row)
+            add_operation(operation)
+
+    def _rest_of_node(self, row: Row, position: int, tail: bytes | None, depth: int) -> tuple[Row, Operation]:
+        data, (name, inputs, outputs, start, stop) = self._data, row
         op_type = domain = ""
+        all_inputs, all_outputs = [*inputs], [*outputs]
         attributes: dict[str, Any] = {}
         is_plain = True
-        for field, first, last in fields(data, rest, stop):
+        for field, first, last in fields(data, position, stop):
             if field == _ATTRIBUTE:
                 encoded = data[first:last] if last - first <= _LONGEST_REMEMBERED_BYTES else None
                 if not (known := self._plain_attributes.get(encoded)):
-                    known = self._attribute(first, last, outputs[0] if outputs else name, depth)
+                    known = self._attribute(first, last, all_outputs[0] if all_outputs else name, depth)
                     is_plain = is_plain and encoded in self._plain_attributes
                 attributes[known[0]] = known[1]
             elif field == _OP_TYPE:
                 op_type = text(data, first, last)
             elif field == _DOMAIN:
                 domain = text(data, first, last)
-            elif field == _NAME:
-                name, tail = text(data, first, last), None
-            elif field in (_INPUT, _OUTPUT):
-                (inputs if field == _INPUT else outputs).append(text(data, first, last))
+            elif field in (_NAME, _INPUT, _OUTPUT):
+                if field == _NAME:
+                    name = text(data, first, last)
+                else:
+                    (all_inputs if field == _INPUT else all_outputs).append(text(data, first, last))
                 tail = None
-        if is_plain and tail:
-            self._plain_tails[tail] = op_type, domain, attributes.copy()
-        node = Node(name, op_type, domain, inputs, outputs, attributes, self._file, start, stop)
+        subgraphs: tuple[Graph, ...] = ()
         if not is_plain and op_type != "Constant":
             values = (item for value in attributes.values() for item in _as_list(value))
-            node.subgraphs = tuple(item for item in values if isinstance(item, Graph))
-        return node
+            subgraphs = tuple(item for item in values if isinstance(item, Graph))
+        operation = Operation(op_type, domain, attributes, subgraphs, is_plain)
+        if is_plain and tail:
+            self._plain_operations[tail] = operation
+        return (name, tuple(all_inputs), tuple(all_outputs), start, stop), operation
 
     def _attribute(self, start: int, stop: int, owner: str, depth: int) -> tuple[str, Any]:
         data = self._data
@@ -155,51 +172,11 @@ class Decoder:
         elif number in _GRAPH_FIELDS:
             values = [self.graph([span], depth + 1) for span in message.spans(number)]
         else:
-            values = [_value_type(item, "", "") for item in message.messages(number)]
+            values = [declared_type(item, "", "") for item in message.messages(number)]
         attribute = name, tuple(values) if number in _LIST_FIELDS else values[-1] if values else None
         if stop - start <= _LONGEST_REMEMBERED_BYTES and number in (2, 3, 4, 7, 8, 9):
             self._plain_attributes[data[start:stop]] = attribute
         return attribute
-
-
-def _name_the_unnamed(nodes: Sequence[Node]) -> None:
-    names = {node.name for node in nodes}
-    namer = Namer(names)
-    for position, node in enumerate(nodes):
-        if not node.name:
-            node.name = namer.distinct(f"{node.op_type}_{position}")
-            names.add(node.name)
-
-
-def _leading_names(head: bytes) -> tuple[list[str], list[str], str, int]:
-    """A node's inputs, outputs and name, as far as they come first and are short; and the bytes they take.
-
-    This is what `fields` would find, at a quarter of the cost.
-    """
-    inputs, outputs, name = [], [], ""
-    position, size, letters = 0, len(head), head.decode("latin-1")
-    try:
-        while True:
-            field = head[position]
-            if field != _INPUT and field != _OUTPUT and field != _NAME:
-                break
-            start = position + 2
-            end = start + head[position + 1]
-            if end > size:
-                break
-            if field == _INPUT:
-                inputs.append(letters[start:end])
-            elif field == _OUTPUT:
-                outputs.append(letters[start:end])
-            else:
-                name = letters[start:end]
-            position = end
-    except IndexError:
-        pass
-    # In ASCII, every length took one byte, and every byte is a letter.
-    if letters.isascii() or letters[:position].isascii():
-        return inputs, outputs, name, position
-    return [], [], "", 0
 
 
 def _as_list(value: Any) -> Sequence[Any]:
@@ -217,25 +194,7 @@ def _values(graph: Message, file: MappedFile, label: str, number: int) -> list[V
     file.watch()
     try:
         return [
-            _value_type(value.message(2), value.text(1), value.text(3)) for value in graph.messages(number)
+            declared_type(value.message(2), value.text(1), value.text(3)) for value in graph.messages(number)
         ]
     except WireError as error:
         raise ModelError(f"{label}: the file is corrupt near byte {error.position:,}") from error
-
-
-def _value_type(message: Message, name: str, doc_string: str) -> ValueInfo:
-    kinds = []
-    while number := next(filter(message.has, _CONTAINERS), 0):
-        kind, element = _CONTAINERS[number]
-        kinds.append(kind)
-        message = message.message(number).message(element)
-    if message.has(8):
-        kinds.append("sparse")
-    tensor = message.message(8 if message.has(8) else 1)
-    shape = None
-    if tensor.has(2):
-        dims = tensor.message(2).messages(1)
-        shape = tuple(dim.integer(1) if dim.has(1) else dim.text(2) or None for dim in dims)
-    return ValueInfo(
-        name, ONNX_DTYPES.get(tensor.integer(1)), shape, " of ".join(kinds) or "tensor", doc_string
-    )

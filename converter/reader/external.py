@@ -27,11 +27,7 @@ class ExternalData:
     def __init__(self, label: str, folder: str | None, model_path: str | None) -> None:
         self._label = label
         self._folder = folder
-        # In the Hugging Face cache, the model and its data are both links into another folder.
-        homes = [] if folder is None else [folder]
-        homes += [os.path.dirname(os.path.realpath(model_path))] if model_path else []
-        self._homes = [os.path.join(os.path.realpath(home), "") for home in homes]
-        self._stores = _hub_blob_folders(folder) if folder else ()
+        self._model_path = model_path
         self._mapped: deque[weakref.ref[ExternalFile]] = deque()
         self.files: dict[str, ExternalFile] = {}
 
@@ -52,6 +48,17 @@ class ExternalData:
         if entries.get("checksum"):
             file.checksums.add(entries["checksum"].lower())
         return file, offset
+
+    @cached_property
+    def _homes(self) -> list[str]:
+        # In the Hugging Face cache, the model and its data are both links into another folder.
+        homes = [] if self._folder is None else [self._folder]
+        homes += [os.path.dirname(os.path.realpath(self._model_path))] if self._model_path else []
+        return [os.path.join(os.path.realpath(home), "") for home in homes]
+
+    @cached_property
+    def _stores(self) -> tuple[str, ...]:
+        return _hub_blob_folders(self._folder) if self._folder else ()
 
     def _add(self, location: str, where: str) -> ExternalFile:
         path = None

@@ -1,52 +1,57 @@
-"""Graphs, their nodes and their typed values."""
+"""Graphs and their nodes."""
 
 from __future__ import annotations
 
 import heapq
 import reprlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import chain, compress, count
+from operator import attrgetter, itemgetter
+from typing import Any, NamedTuple, TypeAlias
 
 from converter.errors import ModelError
+from converter.reader.value_info import ValueInfo
 from converter.reader.wire import Message, WireError
-from converter.tensor import DType, MappedFile, Tensor
-from converter.text import printable
+from converter.tensor import MappedFile, Tensor
+from converter.text import Namer, printable
+
+# A node's name, its inputs, its outputs, and where it starts and stops in the file.
+Row: TypeAlias = tuple[str, tuple[str, ...], tuple[str, ...], int, int]
 
 _brief = reprlib.Repr()
 _brief.maxtuple = 8
 _brief.maxstring = _brief.maxother = 80
 
 
-class ValueInfo(NamedTuple):
-    """The declared type of a value.
-
-    `shape` is None if the rank is unknown. A dimension is an int (0 too), a str if it is symbolic,
-    or None if it is unknown. For a sequence, a map or an optional, `dtype` and `shape` are the elements'.
-    """
-
-    name: str
-    dtype: DType | None
-    shape: tuple[int | str | None, ...] | None
-    kind: str = "tensor"
-    doc_string: str = ""
-
-    @property
-    def type(self) -> str:
-        """The type as text, such as `float32[batch, 3, ?]`."""
-        dims = ["..."] if self.shape is None else ["?" if dim is None else str(dim) for dim in self.shape]
-        tensor = f"{self.dtype or '?'}[{', '.join(dims)}]"
-        return tensor if self.kind == "tensor" else f"{self.kind} of {tensor}"
-
-    def __repr__(self) -> str:
-        return f"ValueInfo({self.name!r}, {printable(self.type)})"
-
-
 class AttributeReference(NamedTuple):
     """In a function's body: the value of the caller's attribute `name`."""
 
     name: str
+
+
+class Operation:
+    """What a node does, apart from its names. Nodes that do the same usually share one.
+
+    If it `is_plain`, its attributes hold only numbers and text.
+    """
+
+    __slots__ = ("op_type", "domain", "attributes", "subgraphs", "is_plain")
+
+    def __init__(
+        self,
+        op_type: str,
+        domain: str,
+        attributes: dict[str, Any],
+        subgraphs: tuple[Graph, ...],
+        is_plain: bool,
+    ) -> None:
+        self.op_type = op_type
+        self.domain = domain
+        self.attributes = attributes
+        self.subgraphs = subgraphs
+        self.is_plain = is_plain
 
 
 class Node:
@@ -69,26 +74,15 @@ class Node:
         "_stop",
     )
 
-    def __init__(
-        self,
-        name: str,
-        op_type: str,
-        domain: str,
-        inputs: list[str],
-        outputs: list[str],
-        attributes: dict[str, Any],
-        file: MappedFile,
-        start: int,
-        stop: int,
-    ) -> None:
-        self.name = name
-        self.op_type = op_type
-        self.domain = domain
-        self.inputs = inputs
-        self.outputs = outputs
-        self.attributes = attributes
-        self.subgraphs: tuple[Graph, ...] = ()
-        self._file, self._start, self._stop = file, start, stop
+    def __init__(self, row: Row, operation: Operation, file: MappedFile) -> None:
+        self.name, inputs, outputs, self._start, self._stop = row
+        self.op_type = operation.op_type
+        self.domain = operation.domain
+        self.inputs = [*inputs]
+        self.outputs = [*outputs]
+        self.attributes = operation.attributes.copy()
+        self.subgraphs = operation.subgraphs
+        self._file = file
 
     @property
     def doc_string(self) -> str:
@@ -113,9 +107,7 @@ class Node:
 
     def reads(self) -> list[str]:
         """The inputs, and the outer values that the subgraphs use."""
-        if not self.subgraphs:
-            return self.inputs
-        return [*self.inputs, *(name for graph in self.subgraphs for name in graph.outer_values)]
+        return _with_outer_values(self.inputs, self.subgraphs) if self.subgraphs else self.inputs
 
     def __repr__(self) -> str:
         attributes = "".join(f", {name}={_brief.repr(value)}" for name, value in self.attributes.items())
@@ -123,17 +115,71 @@ class Node:
         return printable(f"Node({self.name!r}, {self.op_type}, {edges}{attributes})")
 
 
+class NodeTable:
+    """Copying the weights looks at few nodes, and an object for each of the others would double its time."""
+
+    def __init__(self, file: MappedFile) -> None:
+        self.rows: list[Row] = []
+        self.operations: list[Operation] = []
+        self._file = file
+        self._made: dict[int, Node] = {}
+
+    def nodes(self, positions: Iterable[int]) -> list[Node]:
+        made, rows, operations, file = self._made, self.rows, self.operations, self._file
+        return [made.get(at) or made.setdefault(at, Node(rows[at], operations[at], file)) for at in positions]
+
+    def where(self, is_wanted: Callable[[Operation], object]) -> list[Node]:
+        wanted = set(filter(is_wanted, self._distinct))
+        return self.nodes(compress(count(), map(wanted.__contains__, self.operations))) if wanted else []
+
+    @cached_property
+    def _distinct(self) -> set[Operation]:
+        return set(self.operations)
+
+    def edges(self) -> Iterator[tuple[Sequence[str], Sequence[str]]]:
+        """What each node reads, itself or in a subgraph, and what it writes."""
+        if not any(map(attrgetter("subgraphs"), self._distinct)):
+            return map(itemgetter(1, 2), self.rows)
+        return (
+            (_with_outer_values(row[1], operation.subgraphs) if operation.subgraphs else row[1], row[2])
+            for row, operation in zip(self.rows, self.operations)
+        )
+
+    def name_the_unnamed(self) -> None:
+        rows = self.rows
+        if all(map(itemgetter(0), rows)):
+            return
+        names = set(map(itemgetter(0), rows))
+        namer = Namer(names)
+        for position, row in enumerate(rows):
+            if not row[0]:
+                names.add(name := namer.distinct(f"{self.operations[position].op_type}_{position}"))
+                rows[position] = (name, *row[1:])
+
+
+def _with_outer_values(inputs: Sequence[str], subgraphs: Sequence[Graph]) -> list[str]:
+    return [*inputs, *(name for graph in subgraphs for name in graph.outer_values)]
+
+
 class Graph:
     """Nodes in file order, with the tensors that they can read by name."""
 
-    def __init__(self, declared: Callable[[int], list[ValueInfo]]) -> None:
+    def __init__(self, table: NodeTable, declared: Callable[[int], list[ValueInfo]]) -> None:
         self.name = ""
         self.doc_string = ""
         self.metadata: dict[str, str] = {}
-        self.nodes: list[Node] = []
         self.initializers: dict[str, Tensor] = {}
         self.constants: dict[str, Tensor] = {}
+        self._table = table
         self._declared = declared
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return self._table.nodes(range(len(self._table.rows)))
+
+    def nodes_where(self, is_wanted: Callable[[Operation], object]) -> list[Node]:
+        """Quicker than a pass over `nodes`."""
+        return self._table.where(is_wanted)
 
     @cached_property
     def all_inputs(self) -> list[ValueInfo]:
@@ -155,17 +201,18 @@ class Graph:
     @cached_property
     def outer_values(self) -> list[str]:
         """The names that this graph takes from the graphs around it."""
-        own = {"", *self.initializers, *self._producers, *(value.name for value in self.all_inputs)}
-        used = [*self._consumers, *(value.name for value in self.outputs)]
+        edges = list(self._table.edges())
+        read, written = (chain.from_iterable(map(itemgetter(side), edges)) for side in (0, 1))
+        own = {"", *self.initializers, *written, *(value.name for value in self.all_inputs)}
+        used = [*read, *(value.name for value in self.outputs)]
         return [name for name in dict.fromkeys(used) if name not in own]
 
     def graphs(self) -> Iterator[Graph]:
         """This graph and its subgraphs at every depth."""
         yield self
-        for node in self.nodes:
-            if node.subgraphs:
-                for subgraph in node.subgraphs:
-                    yield from subgraph.graphs()
+        for node in self.nodes_where(attrgetter("subgraphs")):
+            for subgraph in node.subgraphs:
+                yield from subgraph.graphs()
 
     def producer(self, value: str) -> Node | None:
         """The node that writes a value; None for an input or an initializer."""
@@ -180,13 +227,17 @@ class Graph:
 
         Nodes on or behind a cycle are left out; loading refuses such a model.
         """
-        later: set[str] = set()
-        for node in reversed(self.nodes):
-            later.update(node.outputs)
-            reads = node.reads() if node.subgraphs else node.inputs
-            if not later.isdisjoint(reads) and not later.isdisjoint(filter(None, reads)):
-                return self._sorted()
-        return self.nodes
+        return self.nodes if self.is_in_order else self._sorted()
+
+    @cached_property
+    def is_in_order(self) -> bool:
+        read: set[str] = set()
+        for inputs, outputs in self._table.edges():
+            read.update(inputs)
+            for value in outputs:
+                if value in read and value:
+                    return False
+        return True
 
     def _sorted(self) -> list[Node]:
         # graphlib would reorder independent nodes, and positions such as Conv#3 must stay put.
@@ -217,7 +268,7 @@ class Graph:
         return consumers
 
     def __repr__(self) -> str:
-        return f"Graph({self.name!r}, {len(self.nodes)} nodes, {len(self.initializers)} initializers)"
+        return f"Graph({self.name!r}, {len(self._table.rows)} nodes, {len(self.initializers)} initializers)"
 
 
 class Function(NamedTuple):

@@ -11,8 +11,9 @@ from converter.errors import ModelError
 from converter.reader.convs import Conv, find_convs
 from converter.reader.decoder import Decoder
 from converter.reader.external import ExternalData
-from converter.reader.graph import Function, Graph, Node, ValueInfo
+from converter.reader.graph import Function, Graph, Node
 from converter.reader.tensors import TensorReader
+from converter.reader.value_info import ValueInfo
 from converter.reader.wire import Message
 from converter.tensor import MappedFile, Tensor
 from converter.text import byte_size, counted, suggestion
@@ -126,10 +127,8 @@ class Model:
         return [
             node
             for graph in self._graphs
-            for node in graph.nodes
-            if node.domain
-            and not node.domain.startswith(_RUNTIME_DOMAINS)
-            and (node.domain, node.op_type, node.overload) not in defined
+            for node in graph.nodes_where(lambda op: op.domain and not op.domain.startswith(_RUNTIME_DOMAINS))
+            if (node.domain, node.op_type, node.overload) not in defined
         ]
 
     @cached_property

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from math import prod
+from typing import TypeAlias
 
 from converter.errors import ModelError
 from converter.reader import typed_fields
 from converter.reader.external import ExternalData
-from converter.reader.wire import VARINT, Message, fields, key, signed, text, varints
+from converter.reader.wire import VARINT, Field, Message, fields, key, signed, text, varint, varints
 from converter.tensor import DTYPES, DType, MappedFile, Shape, Stored, Streamed, Tensor
 from converter.tensor.base import MAX_ELEMENTS, MAX_RANK
 
@@ -18,10 +20,11 @@ _TYPE_NAMES = """float32 uint8 int8 uint16 int16 int32 int64 string bool float16
 ONNX_DTYPES = {code: DTYPES[name] for code, name in enumerate(_TYPE_NAMES.split(), start=1)}
 
 _DIM, _PACKED_DIMS, _TYPE, _SEGMENT = key(1, VARINT), key(1), key(2, VARINT), key(3)
-_NAME, _RAW, _LOCATION = key(8), key(9), key(14, VARINT)
-# The dimensions and the type, and then perhaps the start of a short name; and the start of raw_data.
-_USUAL_HEAD = re.compile(rb"((?:\x08[\x80-\xff]*+.)*+\x10[\x00-\x7f])(?:\x42([\x00-\x7f]))?", re.DOTALL)
-_PAYLOAD_KEY = re.compile(rb"\x4a[\x80-\xff]{0,9}[\x00-\x7f]")
+_FLOATS, _NAME, _RAW, _LOCATION = key(4), key(8), key(9), key(14, VARINT)
+# The dimensions and the type.
+_HEAD = re.compile(rb"(?:\x08[\x80-\xff]{0,8}+[\x00-\x7f]){0,%d}+\x10[\x00-\x7f]" % MAX_RANK)
+# What a head implies: the shape, the type, the payload's size, and how raw_data and float_data would start.
+_Form: TypeAlias = tuple[Shape, DType, int, bytes, bytes | None]
 # Sparse tensors may expand to this, or to a multiple of the file's size if that is more.
 _SPARSE_BYTES, _SPARSE_RATIO = 2 << 30, 1000
 
@@ -36,32 +39,51 @@ class TensorReader:
         self._external = external
         self._sparse_limit = max(_SPARSE_BYTES, _SPARSE_RATIO * len(file.data))
         self._sparse_bytes = 0
-        self._usual: dict[bytes, tuple[Shape, DType, int, bytes]] = {}
+        self._forms: dict[bytes, _Form] = {}
 
     def dense(self, start: int, stop: int, known_as: str = "") -> Tensor:
-        data = self.data
-        if head := _USUAL_HEAD.match(data, start, stop):
-            # Most tensors differ from an earlier one only in their name and their payload.
-            prefix, length = head.groups()
-            named = head.end()
-            end = named + length[0] if length else named
-            if same := self._usual.get(prefix):
-                shape, dtype, nbytes, payload_key = same
-                offset = stop - nbytes
-                if offset - end == len(payload_key) and data[end:offset] == payload_key:
-                    name = known_as or data[named:end].decode("utf-8", "backslashreplace")
-                    return Stored(shape, dtype, self.file, offset, name)
-        tensor = self._read(start, stop, known_as)
-        if (
-            head
-            and type(tensor) is Stored
-            and tensor.file is self.file
-            and tensor.offset + tensor.nbytes == stop
-        ):
-            payload_key = data[end : min(tensor.offset, end + 16)]
-            if _PAYLOAD_KEY.fullmatch(payload_key):
-                self._usual[prefix] = tensor.shape, tensor.dtype, tensor.nbytes, payload_key
-        return tensor
+        return self.all_dense([(0, start, stop)], known_as)[0]
+
+    def all_dense(self, run: Iterable[Field], known_as: str = "") -> list[Tensor]:
+        """Nearly every tensor is a head, a short name and raw data; or a head, floats and a short name."""
+        data, file, tensors = self.data, self.file, []
+        head, head_size = None, 0
+        for _, start, stop in run:
+            if data[start : start + head_size] != head:
+                found = _HEAD.match(data, start, stop)
+                if not (found and (form := self._forms.get(found[0]) or self._form(found[0]))):
+                    tensors.append(self._read(start, stop, known_as))
+                    continue
+                head, head_size = found[0], found.end() - start
+                shape, dtype, nbytes, raw_key, floats_key = form
+            first, offset = start + head_size, stop - nbytes
+            last = offset - len(raw_key)
+            if last >= first and data[last:offset] != raw_key:
+                offset = first + len(raw_key)
+                first, last = offset + nbytes, stop if data[first:offset] == floats_key else 0
+            length = last - first - 2
+            if length == -2 or (0 <= length < 0x80 and data[first + 1] == length and data[first] == _NAME):
+                name = known_as or data[first + 2 : last].decode("utf-8", "backslashreplace")
+                tensors.append(Stored(shape, dtype, file, offset, name))
+            else:
+                tensors.append(self._read(start, stop, known_as))
+        return tensors
+
+    def _form(self, head: bytes) -> _Form | None:
+        *dims, code = varints(head, 0, len(head))[1::2]
+        dtype, size = ONNX_DTYPES.get(code), prod(dims)
+        if dtype is None or dtype.bits < 8 or not 0 < size < MAX_ELEMENTS:
+            return None
+        length = varint(size * dtype.itemsize)
+        floats_key = varint(_FLOATS) + length if dtype.name == "float32" else None
+        form = self._forms[head] = (
+            tuple(dims),
+            dtype,
+            size * dtype.itemsize,
+            varint(_RAW) + length,
+            floats_key,
+        )
+        return form
 
     def _read(self, start: int, stop: int, known_as: str) -> Tensor:
         data = self.data

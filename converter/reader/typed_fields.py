@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import struct
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from math import prod
-from typing import TypeAlias
+from typing import Literal
 
 from converter.errors import ModelError
-from converter.reader.wire import BYTES, FIXED32, FIXED64, VARINT, Data, key, varints
+from converter.reader.wire import BYTES, FIXED32, FIXED64, VARINT, Data, Field, key, varints
 from converter.tensor import (
     DTYPES,
     Array,
@@ -22,8 +23,6 @@ from converter.tensor import (
     computed,
     ops,
 )
-
-Chunk: TypeAlias = tuple[int, int, int]
 
 _FLOATS, _INT32S, _STRINGS, _INT64S, _DOUBLES, _UINT64S = 4, 5, 6, 7, 10, 11
 _FIELD_OF = {
@@ -43,17 +42,18 @@ KEYS = RUN_KEYS | {key(number) for number in (_INT32S, *_FIELD_OF.values())}
 # Below this, plain Python is faster than importing numpy.
 _SMALL_BYTES = 1024
 _VARINT_STEP_BYTES = 1 << 18
+_CODES: dict[int, Literal["B", "H", "I", "Q"]] = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
 
 def read(
-    data: Data, file: MappedFile, chunks: Sequence[Chunk], shape: Shape, dtype: DType, name: str, where: str
+    data: Data, file: MappedFile, chunks: Sequence[Field], shape: Shape, dtype: DType, name: str, where: str
 ) -> Tensor:
     number = _FIELD_OF.get(dtype.name, _INT32S)
     chunks = [chunk for chunk in chunks if chunk[0] >> 3 == number]
-    mismatch = f"{where}: the number of values in the file disagrees with the shape {dtype}{list(shape)}"
+    mismatch = partial(_mismatch, where, shape, dtype)
     if number == _STRINGS:
         if len(chunks) != prod(shape):
-            raise ModelError(mismatch)
+            raise mismatch()
         return computed(shape, dtype, partial(_strings, file, chunks, where), name)
     if number in (_FLOATS, _DOUBLES):
         return _fixed_width(file, chunks, shape, dtype, name, mismatch)
@@ -62,6 +62,12 @@ def read(
         packed = _variable_width(data, file, chunks, (nbytes,), DTYPES["uint8"], name, mismatch)
         return unpacked(packed, shape, dtype, name)
     return _variable_width(data, file, chunks, shape, dtype, name, mismatch)
+
+
+def _mismatch(where: str, shape: Shape, dtype: DType) -> ModelError:
+    return ModelError(
+        f"{where}: the number of values in the file disagrees with the shape {dtype}{list(shape)}"
+    )
 
 
 def unpacked(packed: Tensor, shape: Shape, dtype: DType, name: str) -> Tensor:
@@ -86,7 +92,7 @@ def unpacked(packed: Tensor, shape: Shape, dtype: DType, name: str) -> Tensor:
     return Streamed(shape, dtype, pieces, name)
 
 
-def _strings(file: MappedFile, chunks: Sequence[Chunk], where: str) -> Array:
+def _strings(file: MappedFile, chunks: Sequence[Field], where: str) -> Array:
     import numpy as np
 
     file.watch()
@@ -97,7 +103,12 @@ def _strings(file: MappedFile, chunks: Sequence[Chunk], where: str) -> Array:
 
 
 def _fixed_width(
-    file: MappedFile, chunks: Sequence[Chunk], shape: Shape, dtype: DType, name: str, mismatch: str
+    file: MappedFile,
+    chunks: Sequence[Field],
+    shape: Shape,
+    dtype: DType,
+    name: str,
+    mismatch: Callable[[], ModelError],
 ) -> Tensor:
     width = dtype.itemsize // (2 if dtype.is_complex else 1)
     parts: list[Tensor] = []
@@ -108,7 +119,7 @@ def _fixed_width(
             keyed = Stored(((stop - start) // (width + 1), width + 1), DTYPES["uint8"], file, start)
             parts.append(ops.take(keyed, 1, slice(1, None)))
     if sum(part.size for part in parts) != prod(shape) * dtype.itemsize:
-        raise ModelError(mismatch)
+        raise mismatch()
     if len(parts) == 1 and isinstance(parts[0], Stored):
         return Stored(shape, dtype, file, parts[0].offset, name)
 
@@ -127,24 +138,25 @@ def _fixed_width(
 def _variable_width(
     data: Data,
     file: MappedFile,
-    chunks: Sequence[Chunk],
+    chunks: Sequence[Field],
     shape: Shape,
     dtype: DType,
     name: str,
-    mismatch: str,
+    mismatch: Callable[[], ModelError],
 ) -> Tensor:
     count, nbytes = prod(shape), sum(stop - start for _, start, stop in chunks)
     if not count <= nbytes <= 11 * count:
-        raise ModelError(mismatch)
+        raise mismatch()
     if nbytes <= _SMALL_BYTES:
         numbers = []
         for field, start, stop in chunks:
             found = varints(data, start, stop)
             numbers += found if field & 7 == BYTES else found[1::2]
         if len(numbers) != count:
-            raise ModelError(mismatch)
-        mask = (1 << 8 * dtype.itemsize) - 1
-        plain = b"".join((number & mask).to_bytes(dtype.itemsize, "little") for number in numbers)
+            raise mismatch()
+        # The low bytes of each number are the element.
+        wide = memoryview(struct.pack(f"<{count}Q", *numbers))
+        plain = wide.cast(_CODES[dtype.itemsize])[:: 8 // dtype.itemsize].tobytes()
         return Stored(shape, dtype, MappedFile(plain), 0, name)
 
     def pieces() -> Iterator[Piece]:
@@ -157,10 +169,10 @@ def _variable_width(
                 used, found = bits.whole_varints(window, keyed=field & 7 != BYTES)
                 seen += found
                 if not used or seen > count:
-                    raise ModelError(mismatch)
+                    raise mismatch()
                 yield partial(bits.decode_varints, window[:used], dtype.itemsize, keyed=field & 7 != BYTES)
                 start += used
         if seen != count:
-            raise ModelError(mismatch)
+            raise mismatch()
 
     return Streamed(shape, dtype, pieces, name)

@@ -5,15 +5,17 @@ from __future__ import annotations
 import mmap
 import re
 import struct
-from collections.abc import Container, Iterator
-from functools import cache
+from collections.abc import Callable, Container, Iterator
+from functools import cache, lru_cache
 from typing import TypeAlias
 
 Data: TypeAlias = mmap.mmap | bytes
 Span: TypeAlias = tuple[int, int]
+Field: TypeAlias = tuple[int, int, int]
 
 VARINT, FIXED64, BYTES, FIXED32 = 0, 1, 2, 5
 _VALUE_PATTERNS = {VARINT: rb"[\x80-\xff]{0,9}+[\x00-\x7f]", FIXED64: rb".{8}", FIXED32: rb".{4}"}
+_MARK_BYTES = 1 << 20
 
 
 class WireError(Exception):
@@ -29,12 +31,19 @@ def key(number: int, wire_type: int = BYTES) -> int:
     return number << 3 | wire_type
 
 
-def fields(data: Data, position: int, end: int, runs: Container[int] = ()) -> Iterator[tuple[int, int, int]]:
+def fields(
+    data: Data,
+    position: int,
+    end: int,
+    runs: Container[int] = (),
+    will_read: Callable[[int, int], None] | None = None,
+) -> Iterator[Field]:
     """Yield (key, start, stop) for each field, or (key, value, 0) for a varint.
 
     A one-byte key in `runs` is an unpacked repeated number. Its whole run comes as one span,
-    keys included, so that a million elements cost one step.
+    keys included, so that a million elements cost one step. `will_read` is told of each further megabyte.
     """
+    mark = min(position + _MARK_BYTES, end) if will_read else end
     try:
         while position < end:
             field = data[position]
@@ -67,14 +76,19 @@ def fields(data: Data, position: int, end: int, runs: Container[int] = ()) -> It
                 stop = position = position + (4 if wire_type == FIXED32 else 8)
             else:
                 raise WireError(position - 1)
-            if position > end:
-                raise WireError(end, position)
+            if position > mark:
+                if position > end or not will_read:
+                    raise WireError(end, position)
+                will_read(position, position)
+                mark = min(position + _MARK_BYTES, end)
             yield field, start, stop
     except IndexError:
         raise WireError(end, end + 1) from None
 
 
 def varints(data: Data, position: int, end: int) -> list[int]:
+    if (encoded := data[position:end]).isascii():  # Then each number is one byte.
+        return list(encoded)
     numbers = []
     try:
         while position < end:
@@ -96,6 +110,18 @@ def _varint(data: Data, position: int) -> tuple[int, int]:
         if byte < 0x80:
             return number & 0xFFFF_FFFF_FFFF_FFFF, position
     raise WireError(position)
+
+
+@lru_cache(maxsize=4096)
+def varint(number: int) -> bytes:
+    """The bytes of a number. A negative one takes ten."""
+    number &= 0xFFFF_FFFF_FFFF_FFFF
+    encoded = bytearray()
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    encoded.append(number)
+    return bytes(encoded)
 
 
 def signed(number: int) -> int:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from converter.reader.wire import FIXED32, VARINT, Data, Message, Span, key
+from converter.reader.wire import FIXED32, VARINT, Data, Message, Span, key, varint
 from converter.refitting.places import Form, Place, tensor_message
-from converter.refitting.splicing import Parts, field, literal, rebuilt, varint
+from converter.refitting.splicing import Parts, field, literal, rebuilt
 from converter.tensor import DTYPES, Array, Tensor, computed, ops
 
 _NAME, _RAW, _EXTERNAL_ENTRIES, _IS_EXTERNAL = 8, 9, 13, 14

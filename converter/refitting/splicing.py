@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from converter.reader.typed_fields import RUN_KEYS
-from converter.reader.wire import BYTES, VARINT, Data, Span, fields, key
+from converter.reader.wire import BYTES, VARINT, Data, Span, fields, key, varint
 from converter.tensor import DTYPES, MappedFile, Stored, Tensor
 
 # Bytes to write, in order. No type here is narrower than a byte.
@@ -36,11 +36,6 @@ def literal(data: bytes) -> Tensor:
 
 def size_of(parts: Iterable[Tensor]) -> int:
     return sum(part.nbytes for part in parts)
-
-
-def varint(number: int) -> bytes:
-    groups = [number >> shift & 0x7F for shift in range(0, number.bit_length() or 1, 7)]
-    return bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
 
 
 def field(number: int, payload: Parts | str) -> Parts:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from itertools import repeat
 from typing import Any, NamedTuple
 
 from converter.tensor.base import Tensor
@@ -67,3 +68,9 @@ class Entry(NamedTuple):
         if added:
             added[-1] = added[-1]._replace(label=label)
         return self._replace(history=(*self.history[:start], *added))
+
+
+def untouched(tensors: Mapping[str, Tensor]) -> dict[str, Entry]:
+    """Each stored tensor as it is. A NamedTuple's own constructor would take twice as long."""
+    fields = zip(tensors.values(), zip(tensors), repeat(()))
+    return dict(zip(tensors, map(tuple.__new__, repeat(Entry), fields)))
