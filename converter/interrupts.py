@@ -10,6 +10,7 @@ undone is a `Duty`, and each public function ends by doing those that are left.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -59,19 +60,22 @@ def dutifully(work: Callable[[], T]) -> T:
 
 @contextmanager
 def signals_deferred() -> Iterator[None]:
-    """Hold back Ctrl-C and SIGTERM over a few quick steps that belong together."""
+    """Hold back Ctrl-C and SIGTERM over a few quick steps that belong together.
+
+    The wrappers in `signal` look each handler up in an enum, which would be a twentieth of a small job.
+    """
     received: list[int] = []
     previous = {}
     try:
         with suppress(ValueError):  # Only the main thread handles signals.
             for number in _STOP_SIGNALS:
-                if signal.getsignal(number) is not None:
-                    previous[number] = signal.signal(number, lambda caught, _: received.append(caught))
+                if _signal.getsignal(number) is not None:
+                    previous[number] = _signal.signal(number, lambda caught, _: received.append(caught))
         yield
     finally:
         # Ctrl-C comes back last, or it could keep the others from coming back.
         for number, handler in reversed(previous.items()):
-            signal.signal(number, handler)
+            _signal.signal(number, handler)
         if received:
             signal.raise_signal(received[0])
 

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from converter import hub
@@ -117,6 +116,8 @@ def _options(job: Job) -> dict[str, Any]:
     """A template stays a path, whatever its name looks like."""
     options = dict(job.options)
     if isinstance(like := options.get("like"), str) and not hub.is_address(like):
+        from pathlib import Path
+
         options["like"] = Path(like)
     if isinstance(config := options.get("config"), ConfigText):
         options["config"] = config.config()
