@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Collection, Mapping
 from functools import lru_cache
-from itertools import groupby
+from itertools import filterfalse, groupby
 from operator import itemgetter
 
 from converter.errors import ConversionError, OutputError
@@ -45,19 +45,19 @@ class NpzWriter(Writer):
     def write(self, path: str, contents: Contents) -> None:
         tensors = contents.tensors
         comments = _comments(contents.metadata, most=len(tensors) + 1)
-        with open_output(path, sum(tensor.nbytes for tensor in tensors.values())) as file:
+        sizes = {name: t.size * t.dtype.itemsize for name, t in tensors.items() if t.dtype.kind != "string"}
+        with open_output(path, sum(sizes.values())) as file:
             archive = ZipStream(file, member_comments=comments[1:])
-            numeric = [name for name, tensor in tensors.items() if not tensor.dtype.is_string]
-            for name, blocks in groupby(contents.stream(numeric), itemgetter(0)):
+            shape, dtype, block_of = None, None, itemgetter(1)
+            for name, blocks in groupby(contents.stream(sizes), itemgetter(0)):
                 tensor = tensors[name]
-                dtype = tensor.dtype
-                code = f"{'|' if dtype.itemsize == 1 else '<'}{_KIND_CODES[dtype.kind]}{dtype.itemsize}"
-                archive.add(
-                    f"{name}.npy", _npy_header(code, tensor.shape), tensor.nbytes, map(itemgetter(1), blocks)
-                )
-            for name, tensor in tensors.items():
-                if tensor.dtype.is_string:
-                    _add_strings(archive, name, tensor)
+                if tensor.shape is not shape or tensor.dtype is not dtype:
+                    shape, dtype = tensor.shape, tensor.dtype
+                    code = f"{'|' if dtype.itemsize == 1 else '<'}{_KIND_CODES[dtype.kind]}{dtype.itemsize}"
+                    header = _npy_header(code, shape)
+                archive.add(f"{name}.npy", header, sizes[name], map(block_of, blocks))
+            for name in filterfalse(sizes.__contains__, tensors):
+                _add_strings(archive, name, tensors[name])
             archive.finish(comments[0])
 
 

@@ -6,17 +6,16 @@ zipfile cannot be given a faster CRC, and it seeks twice for each member: togeth
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from struct import Struct
+from struct import Struct, pack
 from typing import BinaryIO
 
 from zlib_ng.zlib_ng import crc32
 
 MAX_FIELD_BYTES = 0xFFFF
 
-_LOCAL_HEADER = Struct("<4s5H3I2H")
-_LOCAL_CRC_OFFSET = 14
+_LOCAL_HEADER = Struct("<14s3I2H")
 _LOCAL_ZIP64 = Struct("<2H2Q")
-_CENTRAL_HEADER = Struct("<4s6H3I5H2I")
+_CENTRAL_HEADER = Struct("<16s3I3H4x2I")
 _CENTRAL_ZIP64 = Struct("<2H3Q")
 _END_ZIP64 = Struct("<4sQ2H2I4Q")
 _END_LOCATOR = Struct("<4sIQI")
@@ -24,8 +23,9 @@ _END = Struct("<4s4H2IH")
 _SEE_ZIP64 = 0xFFFF_FFFF
 _VERSION = 45
 # The version needed, UTF-8 names, no compression, and midnight on 1 January 1980.
-_COMMON = (_VERSION, 0x800, 0, 0, 0x21)
-_MADE_ON_UNIX = 3 << 8 | _VERSION
+_COMMON = pack("<5H", _VERSION, 0x800, 0, 0, 0x21)
+_MADE_ON_UNIX = bytes([_VERSION, 3])
+_LOCAL_START, _CENTRAL_START = b"PK\3\4" + _COMMON, b"PK\1\2" + _MADE_ON_UNIX + _COMMON
 _REGULAR_FILE = 0o100644 << 16
 _SMALL_BYTES = 1 << 14
 # The checksum brings a step into the cache, and the write finds it there.
@@ -41,34 +41,39 @@ class ZipStream:
 
     def add(self, name: str, prefix: bytes, nbytes: int, blocks: Iterable[bytes | memoryview]) -> None:
         """Add a member that holds `prefix`, and then `nbytes` from `blocks`."""
-        file, encoded, size = self._file, name.encode(), len(prefix) + nbytes
+        file, encoded, start = self._file, name.encode(), self._offset
+        stated = size = len(prefix) + nbytes
+        length, extra = len(encoded), b""
         if nbytes <= _SMALL_BYTES:
-            prefix, blocks = b"".join((prefix, *blocks)), ()
-        crc = crc32(prefix)
-        stated, extra = (
-            (size, b"") if size < _SEE_ZIP64 else (_SEE_ZIP64, _LOCAL_ZIP64.pack(1, 16, size, size))
-        )
-        header = _LOCAL_HEADER.pack(b"PK\3\4", *_COMMON, crc, stated, stated, len(encoded), len(extra))
-        file.write(b"".join((header, encoded, extra, prefix)))
-        start = self._offset
-        self._offset += len(header) + len(encoded) + len(extra) + size
-        if nbytes > _SMALL_BYTES:
             for block in blocks:
-                for at in range(0, len(block), _STEP_BYTES):
-                    step = block[at : at + _STEP_BYTES]
-                    crc = crc32(step, crc)
-                    file.write(step)
-            file.seek(start + _LOCAL_CRC_OFFSET)
-            file.write(crc.to_bytes(4, "little"))
-            file.seek(self._offset)
-        if max(size, start) >= _SEE_ZIP64:
+                prefix += block
+        elif size >= _SEE_ZIP64:
+            stated, extra = _SEE_ZIP64, _LOCAL_ZIP64.pack(1, 16, size, size)
+        crc = crc32(prefix)
+        header = _LOCAL_HEADER.pack(_LOCAL_START, crc, stated, stated, length, len(extra)) + encoded + extra
+        file.write(header + prefix)
+        self._offset = start + len(header) + size
+        if nbytes > _SMALL_BYTES:
+            crc = self._write_checksummed(blocks, crc, start + len(_LOCAL_START))
+        if size >= _SEE_ZIP64 or start >= _SEE_ZIP64:
             stated, start, extra = _SEE_ZIP64, _SEE_ZIP64, _CENTRAL_ZIP64.pack(1, 24, size, size, start)
         comment = next(self._comments, b"")
-        lengths = len(encoded), len(extra), len(comment)
         header = _CENTRAL_HEADER.pack(
-            b"PK\1\2", _MADE_ON_UNIX, *_COMMON, crc, stated, stated, *lengths, 0, 0, _REGULAR_FILE, start
+            _CENTRAL_START, crc, stated, stated, length, len(extra), len(comment), _REGULAR_FILE, start
         )
-        self._directory.append(b"".join((header, encoded, extra, comment)))
+        self._directory.append(header + encoded + extra + comment)
+
+    def _write_checksummed(self, blocks: Iterable[bytes | memoryview], crc: int, crc_offset: int) -> int:
+        file = self._file
+        for block in blocks:
+            for at in range(0, len(block), _STEP_BYTES):
+                step = block[at : at + _STEP_BYTES]
+                crc = crc32(step, crc)
+                file.write(step)
+        file.seek(crc_offset)
+        file.write(crc.to_bytes(4, "little"))
+        file.seek(self._offset)
+        return crc
 
     def finish(self, comment: bytes) -> None:
         count, start, directory = len(self._directory), self._offset, b"".join(self._directory)
