@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 from onnx import AttributeProto, TensorProto, helper, numpy_helper
 
@@ -108,3 +109,27 @@ def test_nesting_limit(tmp_path):
     for depth in (101, 3000):
         with pytest.raises(converter.ModelError, match="limit of 100"):
             converter.load(nested(depth))
+
+
+def test_names_of_any_length_in_any_order(rng):
+    def name():
+        return (str(rng.integers(1 << 40)) + rng.choice(["", "é", "\n"])).ljust(rng.choice([0, 26, 127, 300]))
+
+    nodes = []
+    for _ in range(300):
+        parts = [wire.field(number, name().encode()) for number in [1] * rng.integers(4) + [2, 3]]
+        parts += [wire.field(4, b"Op"), wire.field(5, helper.make_attribute("i", 1).SerializeToString())]
+        order = rng.permutation(len(parts)) if rng.random() < 0.3 else range(len(parts))
+        nodes.append(wire.field(1, b"".join(parts[at] for at in order)))
+    data = model_bytes() + wire.field(7, b"".join(nodes))
+    found = [(n.name, n.inputs, n.outputs, n.op_type, n.attributes) for n in converter.load(data).nodes]
+    expected = onnx.load_from_string(data).graph.node
+    assert found == [(n.name, list(n.input), list(n.output), "Op", {"i": 1}) for n in expected]
+
+
+def test_a_node_is_one_object_however_it_is_reached():
+    nodes = [helper.make_node("Conv", ["x", "w"], [name], group=1) for name in "ab"]
+    model = converter.load(model_bytes({"w": np.ones((1, 1, 1), "float32")}, nodes=nodes))
+    first, second = (conv.node for conv in model.convs)
+    assert model.nodes == [first, second] and model.producer("b") is second
+    assert first.attributes is not second.attributes

@@ -122,3 +122,23 @@ def test_bad_sparse(indices, shape, cause):
 def test_bad_tensor(fields, cause):
     with pytest.raises(converter.ModelError, match=f"<bytes>: tensor 'w': .*{cause}"):
         read_one(model_bytes([TensorProto(**{"name": "w", "data_type": 1} | fields)]))
+
+
+def test_neighbours_that_differ_in_field_order_or_name_length(rng):
+    encoded = []
+    for index in range(400):
+        # These bytes are the keys and lengths of the fields around them.
+        payload = bytes(rng.choice([0x4A, 0x42, 0x22, 8, 4, 2], 8).tolist())
+        name = str(index).ljust(rng.choice([3, 6, 8, 127, 128, 129]), "J")
+        head = [b"\x08\x02", b"\x10\x01"]
+        rest = [wire.field(8, name.encode()), wire.field(int(rng.choice([4, 9])), payload)]
+        rest += [wire.field(12, b"\x4a\x08" + bytes(8))] * rng.integers(2)
+        parts = [*head, *rest]
+        kept = 2 if rng.random() < 0.8 else 0
+        encoded.append(
+            b"".join(parts[:kept] + [parts[kept + at] for at in rng.permutation(len(parts) - kept)])
+        )
+    data = wire.model_with(*encoded)
+    weights = converter.load(data).weights
+    for proto in onnx.load_from_string(data).graph.initializer:
+        assert_identical(weights[proto.name], numpy_helper.to_array(proto))
