@@ -23,6 +23,10 @@ MAX_RANK = 32
 # Lengths of zero aside. numpy refuses even an empty array whose other lengths are too great.
 MAX_ELEMENTS = 1 << 56
 
+# glibc keeps freed blocks for reuse only up to the size of the largest that it has seen freed. Without this
+# one, which is never touched, each block of a megabyte would come from the kernel again, page by page.
+bytes(2 * BLOCK_BYTES)
+
 
 class Tensor:
     """A shape and a dtype, with data that is read on request and never cached."""

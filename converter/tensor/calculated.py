@@ -73,8 +73,12 @@ def _reader(tensor: Tensor) -> _Reader:
     if tensor.size == 1:
         number = widened(tensor.raw().ravel())
         return lambda _: lambda: number
-    if isinstance(tensor, View) and 0 < (cycle := tensor.cycle()).size <= cursor.RUN_ELEMENTS:
-        return _repeating(widened(cycle.raw().ravel()))
+    if isinstance(tensor, View) and tensor.size:
+        if (cycle := tensor.cycle()).size <= cursor.RUN_ELEMENTS:
+            return _repeating(widened(cycle.raw().ravel()))
+        distinct, times = tensor.stretched()
+        if max(distinct.size, times) <= cursor.RUN_ELEMENTS:
+            return _stretching(widened(distinct.raw().ravel()), times)
     elements = cursor.Cursor(tensor)
     return lambda count: partial(widened, elements.take(count))
 
@@ -89,5 +93,19 @@ def _repeating(cycle: Array) -> _Reader:
         nonlocal position
         run, position = repeats[position : position + count], (position + count) % len(cycle)
         return lambda: run
+
+    return read
+
+
+def _stretching(distinct: Array, times: int) -> _Reader:
+    """Leaves the repeating to the thread that does the arithmetic, in whose cache it then lies."""
+    position = 0
+
+    def read(count: int) -> Callable[[], Array]:
+        nonlocal position
+        first, skipped = divmod(position, times)
+        position += count
+        part = distinct[first : -(-position // times)]
+        return lambda: part.repeat(times)[skipped : skipped + count]
 
     return read

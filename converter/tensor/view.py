@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import TypeAlias
 
-from converter.tensor.base import Array, Piece, Shape, Tensor
-from converter.tensor.stored import Stored
+from converter.tensor.base import BLOCK_BYTES, Array, Piece, Shape, Tensor
+from converter.tensor.stored import PAGE_RUN_BYTES, Stored
 
 # A (length, stride in elements) pair. An axis that merges several is a tuple of them, outermost first.
 Factor: TypeAlias = tuple[int, int]
 Axis: TypeAlias = tuple[Factor, ...]
+
+_SHORTEST_ROW_BYTES = 1024
+# Small enough to be still in the cache when it is written.
+_JOINED_BYTES = 1 << 20
 
 
 class View(Tensor):
@@ -46,6 +50,13 @@ class View(Tensor):
         if not factors or factors[0][1]:
             return self
         return View(self.base, self.offset, [(factor,) for factor in factors[1:]])
+
+    def stretched(self) -> tuple[View, int]:
+        """The elements that a broadcast along the last axes repeats, and how many times each."""
+        factors = self._factors()
+        if not factors or factors[-1][1]:
+            return self, 1
+        return View(self.base, self.offset, [(factor,) for factor in factors[:-1]]), factors[-1][0]
 
     def sliced(self, axis: int, indices: range) -> View:
         factors = _coalesce(self.axes[axis]) or [(1, 1)]
@@ -86,6 +97,10 @@ class View(Tensor):
                 return Stored(self.shape, self.dtype, base.file, start).pieces()
             if self.size == base.size:
                 return base.pieces()
+        if isinstance(base, Stored) and len(factors) == 2 and factors[1][1] == 1 and growth == 1:
+            (count, stride), (length, _) = factors
+            if _SHORTEST_ROW_BYTES <= length * self.dtype.itemsize <= BLOCK_BYTES:
+                return _rows(base, self.offset, count, stride, length)
         from converter.tensor.kernels import gather
 
         if isinstance(base, Stored):
@@ -100,6 +115,19 @@ class View(Tensor):
 
     def _factors(self) -> list[Factor]:
         return _coalesce(factor for axis in self.axes for factor in axis)
+
+
+def _rows(base: Stored, offset: int, count: int, stride: int, length: int) -> Iterator[Piece]:
+    """Whole rows are joined without numpy, whose import would take as long as copying 200 MB."""
+    width, file = base.dtype.itemsize, base.file
+    first, step, size = base.offset + offset * width, stride * width, length * width
+    reach = max(min(abs(step), size + PAGE_RUN_BYTES), size)
+    file.watch()
+    memory, per_piece = file.memory, max(_JOINED_BYTES // reach, 1)
+    for row in range(0, count, per_piece):
+        starts = [first + at * step for at in range(row, min(row + per_piece, count))]
+        file.touch(reach * len(starts))
+        yield memoryview(b"".join([memory[start : start + size] for start in starts]))
 
 
 def _coalesce(factors: Iterable[Factor]) -> list[Factor]:

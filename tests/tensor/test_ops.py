@@ -134,3 +134,9 @@ def test_concat_needs_equal_types_and_sides():
         ops.concat([first, lazy(np.ones((2, 4)))], 0)
     with pytest.raises(ValueError, match="types differ"):
         ops.concat([first, lazy(np.ones((2, 3), np.float32))], 0)
+
+
+@pytest.mark.parametrize("rows", [slice(None), slice(None, None, -1), slice(5, 690, 3)])
+def test_long_rows(rows, rng):
+    array = random_array(rng, "float32", (700, 900))
+    assert_identical(ops.take(ops.take(lazy(array), 0, rows), 1, slice(3, 803)), array[rows, 3:803])

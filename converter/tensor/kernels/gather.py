@@ -41,7 +41,7 @@ def bands(view: Array, growth: float = 1) -> Iterator[Piece]:
         rows = len(view)
     elif abs(view.strides[0]) < abs(view.strides[-1]) and _span(view) > _KEPT_RESIDENT_BYTES:
         # Each band of a transpose passes over the whole source, so few wide ones are best.
-        rows = largest // row_bytes
+        rows = 2 * largest // row_bytes
     elif abs(view.strides[0]) < abs(view.strides[-1]):
         rows = max(rows, min(_TILE, largest // 2 // row_bytes))
     for start in range(0, len(view), rows):
@@ -66,9 +66,10 @@ def _copy_band(out: Array, view: Array, file_bytes_per_element: float) -> Array:
     # However little of a row is read, it can bring in a whole run of pages.
     row = view[next(_cuts(view, widest, 1))]
     row_bytes = min(abs(view.strides[widest]), _span(row) + PAGE_RUN_BYTES)
-    step = max(RESIDENT_BYTES // 3 // row_bytes, 1)
+    step = max(RESIDENT_BYTES // 6 // row_bytes, 1)
     for part in _cuts(view, widest, step):
-        MappedFile.touch(row_bytes * out[part].shape[widest])
+        # Counted double, so that pages go back sooner and leave room for the wide bands.
+        MappedFile.touch(2 * row_bytes * out[part].shape[widest])
         _copy(out[part], view[part])
     return out
 
