@@ -51,13 +51,15 @@ def new_program() -> Iterator[Body]:
 @contextmanager
 def new_body() -> Iterator[Body]:
     builder = current()
-    outer, origins = builder.scope, dict(builder.origins)
+    outer, known_outside = builder.scope, len(builder.origins)
     builder.scope = Body(outer)
     try:
         yield builder.scope
         builder.scope.sources = builder.sources_of(builder.scope.results)
     finally:
-        builder.scope, builder.origins = outer, origins
+        builder.scope = outer
+        while len(builder.origins) > known_outside:
+            builder.origins.popitem()
 
 
 def parameter(type: Type, name: str = "") -> Var:

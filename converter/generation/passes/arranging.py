@@ -49,16 +49,20 @@ class Arranging(Rewriter):
         self._spelling = spelling
         # The first is the one in which the array was made.
         self._forms: dict[Var, dict[Order, Var]] = {}
+        self._turned: list[tuple[Var, Order]] = []
 
     def fill(self, old: Body, new: Body) -> None:
-        outer = {var: dict(forms) for var, forms in self._forms.items()} if old.parent else self._forms
+        turned_outside = len(self._turned)
         for var in old.inputs:
             self._forms[var] = {_plain(var.rank): self.new_input(var)}
         for node in old.nodes:
             current().name = node.name
             self._arrange(node)
         new.results = list(self.new(old.results))
-        self._forms = outer
+        # A transpose that was made in a branch or a loop is out of reach after it.
+        while len(self._turned) > turned_outside:
+            var, order = self._turned.pop()
+            del self._forms[var][order]
 
     def _new_item(self, item: Any) -> Any:
         return self._as(item, _plain(item.rank)) if isinstance(item, Var) else item
@@ -71,6 +75,7 @@ class Arranging(Rewriter):
         if order not in forms:
             lying, made = next(iter(forms.items()))
             forms[order] = shaping.transpose(made, [lying.index(axis) for axis in order])
+            self._turned.append((var, order))
         return forms[order]
 
     def _widened(self, var: Var, order: Order) -> Var:
@@ -91,7 +96,8 @@ class Arranging(Rewriter):
     def _best(self, arrays: Sequence[Var], rank: int) -> Order:
         """The order that the most and the largest already have; else the program's own, or the latest."""
         full = [var for var in arrays if var.rank == rank and not var.constant]
-        orders = [order for var in sorted(full, key=lambda var: -var.serial) for order in self._known(var)]
+        latest_first = sorted(full, key=lambda var: -var.serial)
+        orders = list(dict.fromkeys(order for var in latest_first for order in self._known(var)))
 
         def cost(order: Order) -> tuple[int, bool]:
             moved = (var for var in full if order not in self._known(var))

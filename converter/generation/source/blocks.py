@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 
 from converter.generation.program import Var
 from converter.generation.source.repeats import Repeat, best_repeat, boundary
 from converter.generation.source.statements import Member, Routine, Statement
 
 _MOST_BLOCKS = 40
+# Each block takes a search of all that is left. A real model shrinks fast, and stays within these bounds
+# on the statements searched: a fixed number, and a number for each that it began with.
+_SEARCHED_ANYWAY, _SEARCHES_OF_EACH = 40_000, 4
 
 
 class Block:
@@ -60,7 +65,8 @@ class Chain(Statement):
 def find_blocks(main: Routine) -> list[Block]:
     """Rewrites the routine with calls. Gives the blocks, each after those that it uses."""
     blocks: list[Block] = []
-    while len(blocks) < _MOST_BLOCKS:
+    budget = _SEARCHED_ANYWAY + _SEARCHES_OF_EACH * len(main.all_statements())
+    while len(blocks) < _MOST_BLOCKS and budget > 0:
         # The routines of one site are changed alike.
         sites = [
             *([routine] for routine in main.nested()),
@@ -71,6 +77,7 @@ def find_blocks(main: Routine) -> list[Block]:
         )
         if not (repeat := best_repeat([site[0] for site in sites], owners)):
             break
+        budget -= sum(len(site[0].statements) for site in sites)
         blocks.append(_extract(repeat, sites))
     ordered: dict[Block, None] = {}
 
@@ -86,17 +93,16 @@ def find_blocks(main: Routine) -> list[Block]:
 
 def _extract(repeat: Repeat, sites: Sequence[Sequence[Routine]]) -> Block:
     block = Block()
-    for number, site in enumerate(sites):
-        starts = [start for at, start in repeat.places if at == number]
-        for routine in site if starts else ():
+    for number, places in groupby(repeat.places, itemgetter(0)):
+        starts = [start for _, start in places]
+        for routine in sites[number]:
             statements, end = [], 0
             for start in starts:
                 run = routine.statements[start : start + repeat.length]
                 statements += [*routine.statements[end:start], _call(block, run, repeat)]
                 end = start + repeat.length
             routine.statements = [*statements, *routine.statements[end:]]
-        if starts:
-            _chain(site, block)
+        _chain(sites[number], block)
     return block
 
 

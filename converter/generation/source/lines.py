@@ -6,7 +6,6 @@ import ast
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain, count
 from typing import Any
 
 from converter.generation.program import Var, variables
@@ -25,7 +24,6 @@ from converter.generation.source.naming import Namespace, identifier, telling
 from converter.generation.source.statements import Member, Operand, Routine, Statement, names_in
 from converter.generation.spelling import Spelling
 
-_USUAL = ("x", "y", "z", "u", "v", "w")
 # By the hole that a value fills, and else by the operation that makes it.
 _BY_ROLE = {"query": "query", "key": "key", "value": "value", "bias": "attention_bias", "h": "h", "c": "c"}
 _BY_MAKER = {"softmax": "weights", "sin": "sin", "cos": "cos", "arange": "positions", "list": "items"}
@@ -72,9 +70,7 @@ class Lines(ABC):
         hint = wanted or self._hints.get(var) or telling(var.name)
         if var.kind == "number":
             hint = hint or "size"
-        usual = chain(_USUAL, (f"x{number}" for number in count(1)))
-        stem = self._names.fresh(hint, kind) if hint else next(filter(self._names.is_free, usual))
-        self._names.taken.add(stem)
+        stem = self._names.fresh(hint, kind) if hint else self._names.plain()
         self._named[var], self._values[var] = stem, ast.Name(stem)
         return stem
 
@@ -114,7 +110,7 @@ class Lines(ABC):
 
     def _free(self, dead: Iterable[Var]) -> None:
         for var in dead:
-            self._names.taken.discard(self._named.pop(var, ""))
+            self._names.release(self._named.pop(var, ""))
 
     def _value(self, item: Any) -> ast.expr:
         return self._values[item] if isinstance(item, Var) else literal(item)

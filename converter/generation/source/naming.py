@@ -6,6 +6,7 @@ import keyword
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from heapq import heappop, heappush
 from itertools import takewhile
 
 from converter.generation.source.blocks import Block, Instance, Series
@@ -14,6 +15,7 @@ from converter.layers.names import MERGED
 
 _LONGEST, _COMFORTABLE = 32, 20
 _MOST_COMPARED = 8
+_USUAL = "xyzuvw"
 # Exporters' own names for constants say nothing.
 _MADE_UP = re.compile(
     r"(?i)(onnx::|_?v(al)?_\d|const|ortshared|parameter\d|initializer|stateful_?partitioned|identity|[\d_]*$|\w*_output_\d)"
@@ -42,6 +44,27 @@ class Namespace:
         self.reserved = {*reserved, *keyword.kwlist, *keyword.softkwlist}
         self.taken: set[str] = set()
         self._numbers: dict[str, int] = {}
+        # The plain names that have been given out, each with its rank; and a heap of those given back.
+        self._ranks: dict[str, int] = {}
+        self._spare: list[tuple[int, str]] = []
+
+    def plain(self) -> str:
+        """The first that is free of x, y, z, u, v, w, x1, x2 and so on."""
+        while True:
+            if self._spare:
+                _, name = heappop(self._spare)
+            else:
+                rank = len(self._ranks)
+                name = _USUAL[rank] if rank < len(_USUAL) else f"x{rank - len(_USUAL) + 1}"
+                self._ranks[name] = rank
+            if self.is_free(name):
+                self.taken.add(name)
+                return name
+
+    def release(self, name: str) -> None:
+        self.taken.discard(name)
+        if name in self._ranks:
+            heappush(self._spare, (self._ranks[name], name))
 
     def is_free(self, name: str) -> bool:
         return name not in self.taken and name not in self.reserved
