@@ -220,6 +220,9 @@ def _kind(op: Op, inputs: Sequence[Var], result: Any) -> Kind:
     is_binary = kind in (Kind.PRODUCT, Kind.ADD)
     if (is_binary and len(inputs) != 2) or (kind is Kind.RESHAPE and not inputs[0].is_float):
         return Kind.OTHER
+    # TensorFlow's exporter writes `x[..., 0]` as a slice that keeps everything, and a squeeze.
+    if kind is Kind.MOVE and inputs[0].role is Role.ACTIVATION and np.array_equal(inputs[0].fixed, result):
+        kind = Kind.RESHAPE
     return kind if _computed(result, Role.CONSTANT).is_float else Kind.OTHER
 
 

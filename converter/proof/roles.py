@@ -12,7 +12,7 @@ from converter.graph.feature_maps import input_channels
 
 _VALUE_KEEPING_OPS = {
     *("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice", "Expand"),
-    *("Concat", "Split", "Tile", "Pad", "Where"),
+    *("Concat", "Split", "Tile", "Pad", "Where", "Gather"),
 }
 _SIGN_KEEPING_OPS = {*_VALUE_KEEPING_OPS, "Add", "Mul", "Div"}
 _CACHE = re.compile(r"past|(^|[._])cache")
@@ -113,6 +113,6 @@ def _readers(start: Value, through: Collection[str]) -> Iterator[tuple[Op, Value
     for value in waiting:
         for op in value.consumers:
             yield op, value
-            if op.type in through:
+            if op.type in through and (op.type != "Gather" or op.input(0) is value):
                 waiting += [output for output in op.outputs if output not in seen]
                 seen.update(op.outputs)

@@ -24,6 +24,18 @@ def test_a_1d_conv_as_a_2d_one():
     assert torch.equal(target.conv.weight, source.conv.weight[:, :, 0])
 
 
+def test_a_bias_behind_a_slice_that_keeps_everything():
+    def spelled(m, x):
+        return (m.conv(x[:, :, None])[:, :, :1].squeeze(2) + m.shift.bias[:, None]).relu()
+
+    source = Net(spelled, conv=nn.Conv2d(5, 4, (1, 3), bias=False), shift=nn.Linear(1, 4))
+    # So small a bias would pass for rounding, if the search did not see it at once.
+    source.shift.bias.data *= 1e-3
+    target = Net(lambda m, x: m.conv(x).relu(), conv=nn.Conv1d(5, 4, 3))
+    Export(source, TOKENS).into(target)
+    assert torch.equal(target.conv.bias, source.shift.bias)
+
+
 def test_a_dilated_conv_as_a_plain_one_over_a_batch_of_phases():
     def spelled(m, x):
         phases = x.reshape(3, 4, 2, 4, 2).permute(2, 4, 0, 1, 3).reshape(4, 3, 4, 4)

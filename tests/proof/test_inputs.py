@@ -110,6 +110,15 @@ def test_settings_come_from_comparisons_and_branches_try_the_others():
     assert {(8000, True), (16000, False)} <= others
 
 
+def test_a_setting_is_followed_through_the_choice_of_its_element():
+    source = from_text(
+        "g (int64[1] rate) => (bool y) { one = Gather(rate, first) y = Equal(one, usual) }",
+        first=0,
+        usual=16000,
+    )
+    assert feeds(source)[0].onnx["rate"] == 16000
+
+
 def test_a_fresh_feed_changes_only_what_was_made_up():
     source, trial = taking(a=("FLOAT", [1, 9]), b=("FLOAT", [1, 9])), Trial({"b": np.ones((1, 9))})
     first = feeds(source, inputs=trial.inputs)[0]
