@@ -65,7 +65,7 @@ def port_to(
     found = _port(live, models, trials, config, options, keep=False)
     found = calibrated_port(live, models, trials, found, samples, options.leaves_gaps)
     if keep:
-        live.assign({key: e.tensor for key, e in found.entries.items() if key not in found.kept or e.sources})
+        live.assign(found.changed_tensors())
     return found
 
 
@@ -78,12 +78,12 @@ def _port(
     keep: bool,
 ) -> Match:
     if options.proof:
-        from converter.lockstep import Settings, Source, port, port_parts
+        from converter.lockstep import PartFile, Settings, port, port_parts
 
         settings = Settings(config, live.layout, options.patterns, options.progress, options.leaves_gaps)
         if len(models) == 1 and not options.leaves_gaps:
             return port(live, models[0], trials[0], settings, keep)
-        sources = list(map(Source, models, trials, prefixes(models)))
+        sources = list(map(PartFile, models, trials, prefixes(models)))
         return port_parts(live, sources, settings, keep, options.worth_searching)
     from converter.mapping.templates import match_template
 

@@ -7,14 +7,16 @@ Start at `porting`, which makes the runs, calls the search and proves what it fi
 2. `search` visits the `sites` of the user's tape in order, and `choices` keeps what it may go back to.
    `spots` says where each site's input stands in the ONNX model, by `fingerprints`.
 3. At a site, the `turn` has options: from `products` (with `blueprints`, `cuts` and `permutations`),
-   `lookups`, `cells` or `vectors`. `inversion` solves for the parameters, `picking` spells an order of
-   elements as steps, and `filling` holds the result.
-4. `accounts` says what became of every tensor on both sides, or `refusals` says where the models part.
+   `lookups`, `cells` or `vectors` (with `vector_fills`), within the config's `constraints`. `inversion`
+   solves for the parameters (with `elementwise`), `picking` spells an order of elements as steps, and
+   `filling` holds the result.
+4. `accounts` says what became of every tensor on both sides (with `advice` and `finishing`), or `refusals`
+   says where the models part.
 5. For several files, `parts` finds what each computes, and `merging` joins their ports.
 """
 
-from converter.lockstep.merging import Source, port_parts
+from converter.lockstep.merging import PartFile, port_parts
 from converter.lockstep.parts import NoPartFits
 from converter.lockstep.porting import Settings, port
 
-__all__ = ["NoPartFits", "Settings", "Source", "port", "port_parts"]
+__all__ = ["NoPartFits", "PartFile", "Settings", "port", "port_parts"]

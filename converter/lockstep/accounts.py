@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
-import shlex
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
 from converter.errors import MatchError
-from converter.layers.entries import has_arithmetic
+from converter.lockstep.advice import allowing_flags, listing, partial_problems
 from converter.lockstep.choices import Choice
-from converter.lockstep.filling import Filling, Piece, floats, joined, whole
+from converter.lockstep.filling import Filling, Piece, joined, whole
+from converter.lockstep.finishing import notes_on, tidied
 from converter.lockstep.probe import Probe
 from converter.lockstep.tape import Kind, Tape, feeding, upstream
 from converter.mapping.match import Match
 from converter.mapping.patterns import is_allowed
-from converter.mapping.plan import CalibrationAdvised
 from converter.mapping.target import Slot
 from converter.proof.live import LiveModel
 from converter.proof.reference import Reference
-from converter.tensor import Entry, Step, steps
-from converter.text import collapsed, counted
+from converter.tensor import Entry, steps
 
-_UNREAD = "inference never reads it"
 UNFED = "it feeds no output of the ONNX model"
 
 
@@ -59,12 +56,8 @@ class Accounts:
     def note(self, probe: Probe, tape: Tape, choices: Sequence[Choice], places: Iterable[str]) -> None:
         """A search has succeeded, for the outputs in these places."""
         guarded = (var for node in tape.nodes if node.kind is Kind.GUARD for var in node.inputs)
-        self._read.update(
-            var.key for var in upstream([*tape.outputs.values(), *guarded]) if var.key is not None
-        )
-        self._feeding.update(
-            var.key for var in feeding([tape.outputs[place] for place in places]) if var.key is not None
-        )
+        self._read.update(var.key for var in upstream([*tape.outputs.values(), *guarded]) if var.key)
+        self._feeding.update(var.key for var in feeding([tape.outputs[place] for place in places]) if var.key)
         self._exercised |= probe.exercised
         for choice in choices:
             self._evidence |= dict.fromkeys(choice.outcome.pieces, choice.outcome.evidence)
@@ -113,7 +106,7 @@ class Accounts:
                     *(piece for piece in pieces if not piece.is_kept),
                     Piece(steps.from_array(self._live.value(key))),
                 ]
-            entries[key] = self._tidied(whole(joined(pieces)), slot)
+            entries[key] = tidied(whole(joined(pieces)), slot, self._model.tensors)
         placed = {name for entry in entries.values() for name in entry.sources}
         left_out = {name: self._why_left_out(name) for name in self._model.weights if name not in placed}
         return Match(
@@ -122,8 +115,8 @@ class Accounts:
             {key: self._evidence.get(key, "") for key in entries if key not in kept},
             kept,
             left_out,
-            list(self._notes(entries, kept, self._untried(filling))),
-            unread=frozenset(key for key, reason in kept.items() if reason in (_UNREAD, UNFED)),
+            list(notes_on(self._live.survey, entries, kept, self._untried(filling))),
+            unread=frozenset(key for key in kept if self._is_idle(key, filling)),
             weight_count=len(self._model.weights),
         )
 
@@ -169,7 +162,7 @@ class Accounts:
 
     def _overlooked(self, filling: Filling) -> list[str]:
         """Weights without a place that would fit a parameter which the model did not read."""
-        sizes = {int(np.prod(filling.slots[key].shape)) for key in self._unread(filling)} - {1}
+        sizes = {int(np.prod(filling.slots[key].shape)) for key in self._unread(filling)} - {0, 1}
         done = filling.sources() | self._dropped()
         return [
             n
@@ -206,13 +199,20 @@ class Accounts:
         if unread:
             yield listing("your model did not use these parameters", unread)
 
+    def _is_idle(self, key: str, filling: Filling) -> bool:
+        """Whether a parameter that keeps its value has no effect on the file's outputs."""
+        pieces = filling.pieces.get(key)
+        if not filling.slots[key].dtype.is_float or (pieces and not pieces[0].is_kept):
+            return False
+        return key not in self._read or (not pieces and self._is_gap(key))
+
     def _why_kept(self, key: str, slot: Slot, pieces: Sequence[Piece]) -> str:
         if pieces and not pieces[0].is_kept:
             return "the file holds only a part of it"
         if not slot.dtype.is_float:
             return "integers that your model sets"
         if key not in self._read:
-            return _UNREAD
+            return "inference never reads it"
         if not pieces and self._is_gap(key):
             return UNFED
         return "allowed to be missing" if self._is_allowed(key) else "a buffer that your model sets"
@@ -223,72 +223,3 @@ class Accounts:
         if name in self._exercised:
             return "a constant that your model has in its code"
         return "on a branch that was not taken" if name in self._weights else "no weight of any operation"
-
-    def _tidied(self, entry: Entry, slot: Slot) -> Entry:
-        if not entry.sources and entry.tensor.size:
-            array = floats(entry) if entry.tensor.dtype.is_float else entry.tensor.numpy()
-            if (array == array.flat[0]).all() and slot.dtype.name != "bool":
-                return steps.fill(array.flat[0].item(), slot.shape, slot.dtype)
-            return steps.cast(steps.values(entry.tensor), slot.dtype)
-        history: list[Step] = []
-        start = list(self._model.tensors[entry.sources[0]].shape) if entry.sources else None
-        for step in entry.history:
-            if step.op == "reshape" and history and history[-1].op == "reshape":
-                history.pop()
-            if history or step.op != "reshape" or step.argument != start:
-                history.append(step)
-        return steps.cast(entry._replace(history=tuple(history)), slot.dtype)
-
-    def _notes(
-        self, entries: Mapping[str, Entry], kept: Mapping[str, str], untried: Sequence[str]
-    ) -> Iterator[str]:
-        survey = self._live.survey
-        restored = {key for key, entry in entries.items() if not entry.sources and key not in kept}
-        norms = [
-            path
-            for path, module in survey.modules.items()
-            if module.kind == "batch_norm"
-            and any(p.slot.key in restored for p in survey.directly_under(path))
-        ]
-        if norms:
-            yield CalibrationAdvised(
-                f"Restored {counted(len(norms), 'folded batch norm')}, for inference only. "
-                "To train, port with --calibrate and a file of real inputs"
-            )
-        in_norms = {parameter.slot.key for path in norms for parameter in survey.directly_under(path)}
-        neutral = [key for key in entries if key in restored and key not in in_norms]
-        derived = [k for k, e in entries.items() if e.sources and has_arithmetic(e)]
-        for title, names in (
-            ("Not in the file, and so given values that have no effect, such as a zero bias", neutral),
-            ("Worked out from what the file holds in their place", derived),
-            ("Not proved, since your inputs do not reach these weights of the file", untried),
-        ):
-            if names:
-                yield f"{title}, {counted(len(names), 'tensor')}:"
-                yield from (f"  {row}" for row in collapsed(names))
-
-
-def partial_problems(keys: Sequence[str], every_key: Collection[str]) -> Iterator[str]:
-    if keys:
-        yield listing(
-            "the file holds only a part of these parameters, as after an export with fixed sizes", keys
-        )
-        flags = allowing_flags(keys, every_key)
-        yield f"export again with open sizes; or, to keep the rest as it is, pass {flags}"
-
-
-def listing(heading: str, names: Sequence[str]) -> str:
-    return "\n".join([f"{heading}:", *(f"  {row}" for row in collapsed(names))])
-
-
-def allowing_flags(keys: Sequence[str], slots: Collection[str]) -> str:
-    """The widest modules that hold nothing else."""
-    chosen = set(keys)
-    shared = {
-        key[:at] for key in slots if key not in chosen for at, letter in enumerate(key) if letter == "."
-    }
-    patterns = []
-    for key in keys:
-        paths = [key[:at] for at, letter in enumerate(key) if letter == "."]
-        patterns.append(next((f"{path}.*" for path in paths if path not in shared), key))
-    return " ".join(f"--allow-missing {shlex.quote(pattern)}" for pattern in dict.fromkeys(patterns))

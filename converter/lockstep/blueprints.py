@@ -90,6 +90,10 @@ class Blueprint(NamedTuple):
     def starts(self) -> list[int]:
         return [sum(kernel.rows for kernel in self.kernels[:at]) for at in range(len(self.kernels))]
 
+    def order(self) -> Array:
+        """The `picks`, spelled out even where they are all of the one kernel's rows."""
+        return np.arange(self.kernels[0].rows) if self.picks is None else self.picks
+
     def rows_of_each(self) -> Iterator[tuple[Kernel, Array | None]]:
         for kernel, start in zip(self.kernels, self.starts):
             own = (
@@ -180,7 +184,7 @@ class Designer:
     def rotations(self, blueprint: Blueprint) -> dict[Hashable, Blueprint]:
         """Rotary embeddings pair the features of a head as neighbours, or as halves."""
         rows = self._site.rows
-        picks = np.arange(rows) if blueprint.picks is None else blueprint.picks
+        picks = blueprint.order()
         theirs = {
             np.sort(group.rows + start).tobytes(): group.var
             for kernel, start in zip(blueprint.kernels, blueprint.starts)
@@ -201,7 +205,7 @@ class Designer:
     def unflattenings(self, blueprint: Blueprint) -> Iterator[Blueprint]:
         """Features that are reshaped into a map may have its channels first or last."""
         rows = self._site.rows
-        picks = np.arange(rows) if blueprint.picks is None else blueprint.picks
+        picks = blueprint.order()
         starts = [self._site.node.output, *(kernel.site.node.output for kernel in blueprint.kernels)]
         shapes = (shape for start in starts for shape in cuts.later_shapes(start))
         lengths = (n for shape in shapes for length in shape for n in (length, length * length))
@@ -215,7 +219,7 @@ class Designer:
 
     def scalings(self, blueprint: Blueprint) -> Iterator[Blueprint]:
         """One model may have folded into the weight a number that the other applies afterwards."""
-        picks = np.arange(self._site.rows) if blueprint.picks is None else blueprint.picks
+        picks = blueprint.order()
         for at, (kernel, start) in enumerate(zip(blueprint.kernels, blueprint.starts)):
             own: list[Var] = [
                 g.var for g in self.own_groups if start <= picks[g.rows[0]] < start + kernel.rows

@@ -11,14 +11,14 @@ from converter.graph.op_types import RECURRENT_OPS
 from converter.layers import Layer, find_layers
 from converter.layers.layer import RECURRENT
 from converter.lockstep.filling import Piece, Pieces
-from converter.lockstep.sites import Site
 from converter.lockstep.spots import Spot
 from converter.lockstep.turn import Claim, Option, Outcome, Turn, node_name
 from converter.mapping.gates import directions
 from converter.mapping.layout import Layout
+from converter.mapping.porting.affine import set_bias
 from converter.mapping.target import Slot
 from converter.reader import Model, Node
-from converter.tensor import Entry, steps
+from converter.tensor import Entry
 
 
 class _Cell(NamedTuple):
@@ -57,8 +57,7 @@ class Cells:
 
     def _forms(self, layer: Layer) -> Iterator[list[Mapping[str, Entry]]]:
         biased = layer.copy()
-        count, rows, _ = (matrix := layer.tensors["input"].tensor).shape
-        biased.tensors.setdefault("bias", steps.fill(0, [count, 2 * rows], matrix.dtype))
+        set_bias(biased, True)
         for direction in directions(biased):
             variants = (*self._layout.variants.get(layer.kind, ()), None)
             yield [self._layout.cell(direction, variant) for variant in variants]
@@ -72,7 +71,7 @@ class Cells:
             if node in self.obstacles:
                 turn.remarks.append(self.obstacles[node])
             for cell in self._cells.get(node, ()):
-                claim = Claim(_first_site(turn, site), frozenset([cell.direction]))
+                claim = Claim(turn.stage.onnx.sites[site.node][0], frozenset([cell.direction]))
                 found = (_pieces(turn.key, form, turn.stage.filling.slots) for form in cell.forms)
                 if (cell.nodes, cell.direction) not in fitting and (
                     pieces := next(filter(None, found), None)
@@ -84,10 +83,6 @@ class Cells:
             evidence = f"later values agree with {node_name(claim.site)}"
             spot = Spot(tuple(claim.site.node.outputs))
             yield Option(("cell", rank), partial(Outcome, pieces, evidence, (claim,), spot))
-
-
-def _first_site(turn: Turn, site: Site) -> Site:
-    return turn.stage.onnx.sites[site.node][0]
 
 
 def _pieces(key: str, form: Mapping[str, Entry], slots: Mapping[str, Slot]) -> Pieces | None:

@@ -91,9 +91,8 @@ class Choices:
         self._by_turn[choice.turn] = choice
         self._by_node.setdefault(node, []).append(choice)
         stage.filling.add(outcome.pieces)
-        stage.replay.forget(
-            [node], weights=any(piece.places is not None for piece in outcome.pieces.values())
-        )
+        stage.replay.forget_weights(outcome.pieces)
+        stage.replay.forget([node])
         for claim in outcome.claims:
             stage.claims.setdefault(claim.site, []).append((claim, choice.turn))
         if outcome.spot:
@@ -118,12 +117,13 @@ class Choices:
             del self._by_turn[choice.turn]
             self._by_node[node].pop()
             stage.filling.remove(choice.outcome.pieces)
+            stage.replay.forget_weights(choice.outcome.pieces)
             for claim in choice.outcome.claims:
                 stage.claims[claim.site].pop()
             for earlier in choice.closes:
                 earlier.closed_at = None
         undone = nodes[start : stage.replay.reached + 1]
-        stage.replay.forget(undone, weights=True)
+        stage.replay.forget(undone)
         stage.replay.reached = start
         stage.locator.forget(undone)
         for var in (var for node in undone for var in node.outputs):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from converter.lockstep.inversion import short
+from converter.lockstep.elementwise import short
 from converter.lockstep.replay import Replay, ReplayError
 from converter.lockstep.sites import Site
 from converter.lockstep.tape import MOVING, REARRANGING, Kind, Node, Role, Tape, Var

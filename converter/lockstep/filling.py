@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -87,10 +87,11 @@ class Filling:
 
     def remove(self, found: Pieces) -> None:
         for key in found:
-            self._complete.discard(key)
             self.pieces[key].pop()
             if not self.pieces[key]:
                 del self.pieces[key]
+            if key not in self.pieces or self.missing(key):
+                self._complete.discard(key)
 
     def is_complete(self, key: str) -> bool:
         return key in self._complete
@@ -100,6 +101,9 @@ class Filling:
         places = [piece.places for piece in self.pieces[key]]
         told = [own >= 0 for own in places if own is not None]
         return 0 if len(told) < len(places) else int((~np.logical_or.reduce(told)).sum())
+
+    def may_keep(self, parameters: Iterable[Var]) -> bool:
+        return all(self.slots[var.key].optional for var in parameters)
 
     def sources(self) -> set[str]:
         return {name for pieces in self.pieces.values() for piece in pieces for name in piece.entry.sources}

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from converter.lockstep.filling import widened
 from converter.lockstep.sites import Family, core
-from converter.lockstep.spots import Map
+from converter.lockstep.spots import SiteMap
 from converter.lockstep.tape import Var
 from converter.tensor import Entry, steps
 
@@ -22,7 +22,7 @@ class Fold(NamedTuple):
     shift: Entry | None
 
 
-def folds(onnx: Map, output: Var, features: int) -> Iterator[Fold]:
+def folds(onnx: SiteMap, output: Var, features: int) -> Iterator[Fold]:
     """Follows the scales and shifts after a product. A fold ends just before a scale, or after the last."""
     scale: Entry | None = None
     shift: Entry | None = None

@@ -2,56 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain, islice, product
 from typing import NamedTuple
 
 import numpy as np
 
-from converter.lockstep.filling import Filling, Piece, Pieces, floats, values_of, whole, widened
-from converter.lockstep.picking import orders, parts, without_repeats
+from converter.lockstep.elementwise import SOLVED, is_close, short, undone
+from converter.lockstep.filling import Filling, Piece, Pieces, floats, values_of, widened
+from converter.lockstep.picking import orders, parts
 from converter.lockstep.replay import Replay, ReplayError, run_node
-from converter.lockstep.tape import MOVING, REARRANGING, Kind, Node, Role, Var
+from converter.lockstep.tape import MOVING, REARRANGING, Kind, Node, Role, Var, before
 from converter.tensor import Array, Entry, steps
 
 # A stored tensor is the trained parameter if it gives the value but for rounding.
 _SAME = 3e-6
-_SOLVED = 5e-5
 _MOST_ASSIGNMENTS = 64
 _MOST_SOLUTIONS = 12
 # Whole numbers added to the bits of 1.0 are floats that no framework rounds or flushes.
 _ONE_BITS = 0x3F800000
-_LARGE = 2.0**24
-
-
-def _power(exponent: float) -> Callable[[Entry], Entry]:
-    return lambda entry: steps.power(entry, exponent)
-
-
-def _functions(*names: str) -> Callable[[Entry], Entry]:
-    def apply(entry: Entry) -> Entry:
-        for name in names:
-            entry = steps.function(entry, name)
-        return entry
-
-    return apply
-
-
-def _logit(entry: Entry) -> Entry:
-    return steps.scale(steps.function(steps.add(steps.function(entry, "reciprocal"), -1), "log"), -1)
-
-
-# For a clamp or a normalisation, a value is its own inverse. Then: 1/x, roots, squares, exp, log,
-# tanh, softplus and sigmoid.
-_INVERSES: tuple[Callable[[Entry], Entry], ...] = (
-    _functions(),
-    _functions("reciprocal"),
-    *map(_power, (-2, 2, 0.5, -0.5)),
-    *map(_functions, ("log", "exp", "arctanh")),
-    _functions("expm1", "log"),
-    _logit,
-)
 
 
 class Needed(NamedTuple):
@@ -64,21 +34,6 @@ class Needed(NamedTuple):
     factors: Sequence[Entry] = ()
 
 
-def short(number: float, within: float = 2e-7) -> float:
-    """The decimal that was probably typed."""
-    options = (float(f"{number:.{digits}g}") for digits in range(1, 9))
-    return next((option for option in options if abs(option - number) <= within * abs(number)), number)
-
-
-def is_close(found: Array, wanted: Array, tolerance: float) -> bool:
-    with np.errstate(all="ignore"):
-        sizes = np.abs(wanted)
-        allowed = tolerance * (sizes + 0.2 * sizes.max(initial=0, where=sizes < 1e3))
-        return found.shape == wanted.shape and bool(
-            ((np.abs(found - wanted) <= allowed) | (found == wanted)).all()
-        )
-
-
 class Solver:
     def __init__(self, replay: Replay, filling: Filling) -> None:
         self._replay = replay
@@ -89,11 +44,11 @@ class Solver:
         piece = Piece(needed.entry)
         while weight.node and weight.node.kind in REARRANGING:
             piece, weight = self._moved_back(weight.node, piece), weight.node.inputs[0]
-        if weight.key is not None:
+        if weight.key:
             return {weight.key: piece}
         wanted, free = floats(piece.entry), self._filling.free(weight)
-        if all(self._filling.slots[var.key or ""].optional for var in free):
-            kept = {var.key or "": self._filling.kept(var.key or "") for var in free}
+        if self._filling.may_keep(free):
+            kept = {var.key: self._filling.kept(var.key) for var in free}
             if self._gives(weight, kept, wanted, _SAME):
                 return kept
         for found in self.assignments(free, needed.stored):
@@ -102,7 +57,7 @@ class Solver:
         solutions = islice(self._invert(weight, piece, needed.factors), _MOST_SOLUTIONS)
         with suppress(ReplayError, ValueError):
             for found in chain(solutions, self._rescaled(weight, piece.entry, free)):
-                if self._gives(weight, found, wanted, _SOLVED):
+                if self._gives(weight, found, wanted, SOLVED):
                     return found
         return None
 
@@ -117,13 +72,13 @@ class Solver:
                 if form is orders or len(var.shape) > 1
                 for entry in form(tensor, var.shape)
             ]
-            if self._filling.slots[var.key or ""].optional:
-                fitting.append((var, self._filling.kept(var.key or "")))
+            if self._filling.slots[var.key].optional:
+                fitting.append((var, self._filling.kept(var.key)))
             choices.append(fitting)
         every = islice(product(*choices), _MOST_ASSIGNMENTS**2)
         distinct = (picks for picks in every if len({at for at, _ in picks}) == len(picks))
         for picks in islice(distinct, _MOST_ASSIGNMENTS):
-            yield {var.key or "": piece for var, (_, piece) in zip(free, picks)}
+            yield {var.key: piece for var, (_, piece) in zip(free, picks)}
 
     def _gives(self, weight: Var, found: Pieces, wanted: Array, tolerance: float) -> bool:
         given = {self._replay.tape.parameters[key]: values_of(piece) for key, piece in found.items()}
@@ -140,7 +95,7 @@ class Solver:
     def _invert(self, var: Var, piece: Piece, factors: Sequence[Entry] = ()) -> Iterator[Pieces]:
         node = var.node
         if node is None:
-            yield {var.key or "": piece}
+            yield {var.key: piece}
             return
         inputs = self._free_inputs(node)
         owners = [source for operand in inputs for source in self._filling.free(operand)]
@@ -199,24 +154,19 @@ class Solver:
                 if all(var.size == entry.tensor.size for var, entry in zip(node.inputs, pair)):
                     shaped = [(var, Piece(steps.reshape(e, var.shape))) for var, e in zip(node.inputs, pair)]
                     # The learned scale belongs to the operand that is a parameter as it is.
-                    if self._is_bare(node.inputs[pair is not factors]):
+                    if _is_bare(node.inputs[pair is not factors]):
                         yield from self._all(shaped)
         neutral = {Kind.ADD: 0, Kind.SUBTRACT: 0, Kind.MULTIPLY: 1, Kind.DIVIDE: 1}.get(node.kind)
         if neutral is None:
             return
-        for main in sorted(node.inputs, key=lambda v: (self._is_buffer(v), -v.size, not self._is_bare(v))):
+        for main in sorted(node.inputs, key=lambda v: (self._is_buffer(v), -v.size, not _is_bare(v))):
             (other,) = (var for var in node.inputs if var is not main)
             idle = steps.fill(neutral, other.shape)
             for earlier in self._undone(node.output, main, piece, {other: floats(idle)}):
                 yield from self._all([(main, earlier), (other, Piece(idle))])
 
-    def _is_bare(self, var: Var) -> bool:
-        while var.node and var.node.kind in MOVING:
-            var = var.node.inputs[0]
-        return var.key is not None
-
     def _is_buffer(self, var: Var) -> bool:
-        return all(self._filling.slots[source.key or ""].optional for source in self._filling.free(var))
+        return self._filling.may_keep(self._filling.free(var))
 
     def _bottleneck(self, var: Var) -> Var | None:
         """The nearest earlier value through which all the unknown parameters reach this one."""
@@ -239,20 +189,7 @@ class Solver:
             full = np.broadcast_to(np.asarray(array, np.float32), source.shape).copy()
             return self._replay.evaluate(var, {**(fixed or {}), source: full})
 
-        with np.errstate(all="ignore"):
-            offset = forward(0)
-            slope = (forward(_LARGE) - offset) / _LARGE
-            is_affine = is_close(forward(-0.75), offset - 0.75 * slope, _SOLVED) and np.isfinite(slope).all()
-        if is_affine:
-            yield _narrowed(_affine_undone(piece, slope, offset), var, source)
-        elif var.size == source.size:
-            wanted = values_of(piece)
-            for inverse in _INVERSES:
-                candidate = piece._replace(entry=inverse(widened(piece.entry)))
-                array = values_of(candidate).reshape(source.shape)
-                if np.isfinite(array).all() and is_close(forward(array), wanted, _SOLVED):
-                    yield _narrowed(candidate, var, source)
-                    return
+        return undone(forward, piece, var, source)
 
     def _rescaled(self, weight: Var, entry: Entry, free: Sequence[Var]) -> Iterator[Pieces]:
         """A weight that is normalised and then scaled: the direction takes it, and the gain its norm."""
@@ -280,41 +217,18 @@ class Solver:
             ratio = short(float(np.median(gains / squares.clip(1e-60))) ** 0.5, 1e-6)
             forms = [norm if ratio == 1 else steps.scale(norm, ratio)]
             # An epsilon in the normalisation adds a constant to the square.
-            slope, offset = np.linalg.lstsq(np.stack([squares, np.ones_like(squares)], 1), gains)[0]
+            slope, offset = np.linalg.lstsq(np.stack([squares, np.ones_like(squares)], 1), gains, rcond=None)[
+                0
+            ]
             forms.insert(
                 0, steps.power(steps.add(steps.scale(steps.power(norm, 2), float(slope)), float(offset)), 0.5)
             )
             for form in forms[::-1] if np.allclose(gains, squares * ratio**2, rtol=2e-6, atol=0) else forms:
                 yield {
-                    direction.key or "": Piece(entry),
-                    gain.key or "": Piece(steps.reshape(form, gain.shape)),
+                    direction.key: Piece(entry),
+                    gain.key: Piece(steps.reshape(form, gain.shape)),
                 }
 
 
-def _affine_undone(piece: Piece, slope: Array, offset: Array) -> Piece:
-    for step, operand, neutral in ((steps.subtract, offset, 0), (steps.divide, np.where(slope, slope, 1), 1)):
-        first = float(operand.flat[0])
-        if (operand == neutral).all():
-            continue
-        if (operand == first).all():
-            piece = piece._replace(entry=step(widened(piece.entry), short(first)))
-            continue
-        entry = step(widened(whole(piece)), without_repeats(steps.from_array(operand), operand, 1))
-        told = None if piece.places is None else np.where(piece.places < 0, -1, _numbered(operand.shape))
-        piece = Piece(entry, told)
-    return piece
-
-
-def _numbered(shape: Sequence[int]) -> Array:
-    return np.arange(int(np.prod(shape))).reshape(shape)
-
-
-def _narrowed(piece: Piece, var: Var, source: Var) -> Piece:
-    """Undoes the broadcasting of `source` to the shape of `var`."""
-    if piece.places is None and var.size == source.size:
-        return Piece(steps.reshape(piece.entry, source.shape))
-    places = _numbered(var.shape) if piece.places is None else piece.places
-    if var.size != source.size:
-        padded = (1,) * (len(var.shape) - len(source.shape)) + source.shape
-        places = places[tuple(slice(length) for length in padded)]
-    return Piece(piece.entry, places.reshape(source.shape))
+def _is_bare(var: Var) -> bool:
+    return bool(before(var, MOVING).key)

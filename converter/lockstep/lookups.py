@@ -8,7 +8,7 @@ from itertools import chain
 
 from converter.lockstep import cuts
 from converter.lockstep.filling import floats, widened
-from converter.lockstep.fingerprints import Fingerprint, fingerprint
+from converter.lockstep.fingerprints import fingerprint
 from converter.lockstep.picking import orders, parts
 from converter.lockstep.sites import Site
 from converter.lockstep.spots import Spot
@@ -52,7 +52,7 @@ def _attempt(
 ) -> Outcome | None:
     stage, site = turn.stage, turn.site
     results = stage.replay.apply(site.node, {site.weight: floats(entry)})
-    found: Fingerprint = fingerprint(stage.replay.tape.numpy(results[0]))
+    found = fingerprint(stage.replay.tape.numpy(results[0]))
     agrees = found.distance(stage.onnx.index.of(table.node.output)) <= stage.locator.tolerance
     if agrees == is_blind:
         return None

@@ -9,10 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from converter.errors import MatchError
-from converter.lockstep.accounts import UNFED, allowing_flags, listing, partial_problems
+from converter.lockstep.accounts import UNFED
+from converter.lockstep.advice import allowing_flags, listing, partial_problems
 from converter.lockstep.filling import floats
 from converter.lockstep.parts import Candidates, NoPartFits
-from converter.lockstep.porting import Porting, Settings, changed_tensors, reference_for
+from converter.lockstep.porting import Porting, Settings, reference_for
 from converter.mapping.match import Match
 from converter.mapping.patterns import is_allowed
 from converter.proof.inputs import Trial
@@ -27,7 +28,7 @@ _LEAST_ROUNDING = 1e-6
 _SLACK = 1.01
 
 
-class Source(NamedTuple):
+class PartFile(NamedTuple):
     """One file. `prefix` goes before the names of its tensors, to tell them from the other files'."""
 
     model: Model
@@ -47,7 +48,7 @@ class _Copy(NamedTuple):
 
 def port_parts(
     live: LiveModel,
-    sources: Sequence[Source],
+    sources: Sequence[PartFile],
     settings: Settings,
     keep: bool,
     worth_searching: Callable[[Sequence[str | None]], bool] | None = None,
@@ -76,7 +77,7 @@ def port_parts(
         if not settings.leaves_gaps:
             _refuse_gaps(live, match, portings, settings.allow_missing)
         if keep or stale:
-            with live.borrowing(changed_tensors(match)) as loan:
+            with live.borrowing(match.changed_tensors()) as loan:
                 for porting in stale:
                     porting.prove_again()
                 loan.is_kept = keep

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -16,8 +17,8 @@ from converter.errors import MatchError, WeightportError
 from converter.graph import build_graph
 from converter.lockstep.accounts import Accounts
 from converter.lockstep.cells import Cells
+from converter.lockstep.constraints import Constraints
 from converter.lockstep.filling import Filling
-from converter.lockstep.pins import Pins
 from converter.lockstep.refusals import Explainer
 from converter.lockstep.replay import Replay
 from converter.lockstep.runs import Run, Runner
@@ -34,7 +35,7 @@ from converter.proof.proving import may_move, prove
 from converter.proof.reference import Reference
 from converter.proof.result import Verification
 from converter.reader import Model
-from converter.tensor import Entry, Tensor
+from converter.tensor import Entry
 
 # How far apart two fingerprints of one value may be: at first, and for a model that magnifies rounding.
 _TOLERANCES = (2e-4, 5e-3)
@@ -70,13 +71,6 @@ def reference_for(model: Model, live: LiveModel) -> Reference:
     return Reference(model, graph)
 
 
-def changed_tensors(match: Match) -> dict[str, Tensor]:
-    """Those that do not simply keep the model's own values."""
-    return {
-        key: entry.tensor for key, entry in match.entries.items() if key not in match.kept or entry.sources
-    }
-
-
 @contextmanager
 def _naming(model: Model, live: LiveModel) -> Iterator[None]:
     try:
@@ -97,29 +91,23 @@ class Porting:
     partial: Sequence[str] = ()
 
     def __init__(self, live: LiveModel, reference: Reference, trial: Trial, settings: Settings) -> None:
-        self._live, self._reference, self._trial = live, reference, trial
+        # Tied weights replace some of its constants, which another part's port must not see.
+        reference = copy.copy(reference)
+        self.live, self.reference, self._trial = live, reference, trial
         self._runner = Runner(live, reference, trial)
-        self._pins = Pins(reference.model, settings.config, settings.layout, live)
+        self._constraints = Constraints(reference.model, settings.config, settings.layout, live)
         self._cells = Cells(reference.model, reference.graph, settings.layout)
         self._accounts = Accounts(
             live,
             reference,
             settings.allow_missing,
-            self._pins.dropped,
+            self._constraints.dropped,
             bool(trial.inputs),
             settings.leaves_gaps,
         )
         self._tell = settings.progress or (lambda done, total: None)
         self.steps, self.most_steps = 0, math.inf
         self._proofs: Sequence[_Proof] = ()
-
-    @property
-    def live(self) -> LiveModel:
-        return self._live
-
-    @property
-    def reference(self) -> Reference:
-        return self._reference
 
     @property
     def read(self) -> frozenset[str]:
@@ -130,15 +118,15 @@ class Porting:
         return frozenset(self.match.entries.keys() - self.match.kept.keys())
 
     def port(self, keep: bool) -> Match:
-        with _naming(self._reference.model, self._live):
+        with _naming(self.reference.model, self.live), closing(self.reference):
             self.match = self._port_with_any_integers(keep)
         return self.match
 
     def prove_again(self) -> None:
         """With the values that the model holds now, and on new inputs."""
-        with _naming(self._reference.model, self._live), closing(self._reference):
+        with _naming(self.reference.model, self.live), closing(self.reference):
             for feed, pairing in self._proofs:
-                self._prove(fresh_feed(self._reference, self._trial, feed, 2), pairing)
+                self._prove(fresh_feed(self.reference, self._trial, feed, 2), pairing)
 
     def _port_with_any_integers(self, keep: bool) -> Match:
         try:
@@ -146,7 +134,7 @@ class Porting:
         except Stuck as stuck:
             # Whole numbers are the model's own, unless it fails with them and the file has others.
             if stored := self._accounts.stored_integers():
-                with suppress(Stuck), self._live.borrowing({k: e.tensor for k, e in stored.items()}) as loan:
+                with suppress(Stuck), self.live.borrowing({k: e.tensor for k, e in stored.items()}) as loan:
                     match = self._port(keep, stored)
                     loan.is_kept = keep
                     return match
@@ -157,7 +145,7 @@ class Porting:
         refusals: list[Stuck] = []
         with closing(self._runner.first_runs()) as runs:
             for run in runs:
-                if not refusals and not run.misfit and (stated := self._pins.stated_port()):
+                if not refusals and not run.misfit and (stated := self._constraints.stated):
                     with suppress(MatchError):
                         return self._proved(stated, [(run.feed, run.pairings[0])], keep)
                 try:
@@ -182,9 +170,9 @@ class Porting:
                 stage = Stage(run.onnx, Replay(run.tape, filling.array), filling, tolerance)
                 hooks = Hooks(
                     partial(self._agrees, stage, run.feed, pairing),
-                    self._pins.allows,
+                    self._constraints.allows,
                     partial(self._retrace, run.feed, filling),
-                    Explainer(stage, self._live, self._reference.model, pairing, self._pins).describe,
+                    Explainer(stage, self.live, self.reference.model, pairing, self._constraints).describe,
                     self._progress,
                 )
                 search = Search(stage, self._cells, list(pairing.values()), hooks)
@@ -212,7 +200,7 @@ class Porting:
         """Loosely, but element by element. The proof is the strict judge."""
         wanted = stage.probe.outputs[next(name for name in pairing if pairing[name] == place)]
         found = stage.replay.array(stage.replay.tape.outputs[place])
-        for array in aligned(found, wanted.shape, may_move(self._live, feed)):
+        for array in aligned(found, wanted.shape, may_move(self.live, feed)):
             if wanted.dtype.kind != "f":
                 if np.count_nonzero(array != wanted) <= wanted.size // 10:
                     return True
@@ -221,12 +209,12 @@ class Porting:
         return False
 
     def _retrace(self, feed: Feed, filling: Filling) -> Tape:
-        with self._live.borrowing({key: filling.array(key) for key in filling.pieces}):
+        with self.live.borrowing({key: filling.array(key) for key in filling.pieces}):
             return self._runner.trace(feed)
 
     def _with_other_branches(self, filling: Filling, proofs: list[_Proof]) -> Filling:
         """Runs on further inputs for as long as they reach weights that have no place yet."""
-        for feed in islice(branch_feeds(self._reference, self._trial, proofs[0][0]), _MOST_ROUNDS):
+        for feed in islice(branch_feeds(self.reference, self._trial, proofs[0][0]), _MOST_ROUNDS):
             if not self._accounts.wants_more(filling):
                 break
             try:
@@ -241,9 +229,9 @@ class Porting:
         return filling
 
     def _proved(self, match: Match, proofs: Sequence[_Proof], keep: bool) -> Match:
-        with self._live.borrowing(changed_tensors(match)) as loan:
+        with self.live.borrowing(match.changed_tensors()) as loan:
             results = [
-                self._prove(fresh_feed(self._reference, self._trial, feed, 1), pairing)
+                self._prove(fresh_feed(self.reference, self._trial, feed, 1), pairing)
                 for feed, pairing in proofs
             ]
             loan.is_kept = keep
@@ -253,11 +241,12 @@ class Porting:
         return match._replace(proved=True, in_stretches=in_stretches, notes=[*match.notes, *notes])
 
     def _prove(self, feed: Feed, pairing: Mapping[str, str]) -> Verification:
-        result = prove(self._reference, self._live, feed, pairing)
-        for other in rescaled_feeds(self._reference, self._trial, feed) if result.unstable else ():
-            if result.unstable:
-                result = prove(self._reference, self._live, other, pairing)
+        result = prove(self.reference, self.live, feed, pairing)
+        for other in rescaled_feeds(self.reference, self._trial, feed) if result.unstable else ():
+            if not (result := prove(self.reference, self.live, other, pairing)).unstable:
+                break
         if not result:
-            _, *lines = str(result).splitlines()
-            raise MatchError("\n".join(["every weight found a place, but the proof failed:", *lines]))
+            raise MatchError(
+                "\n".join(["every weight found a place, but the proof failed:", *result.findings()])
+            )
         return result

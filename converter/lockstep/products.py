@@ -9,10 +9,10 @@ from math import prod
 import numpy as np
 
 from converter.lockstep.blueprints import Blueprint, Designer, Kernel, kernels, repeated_like
+from converter.lockstep.elementwise import short
 from converter.lockstep.filling import floats, widened
 from converter.lockstep.fingerprints import Fingerprint, crops, fingerprint
 from converter.lockstep.folding import Fold, folds
-from converter.lockstep.inversion import short
 from converter.lockstep.permutations import agree, find_permutation, signatures, swapped
 from converter.lockstep.picking import picked
 from converter.lockstep.sites import Family, Site
@@ -227,8 +227,11 @@ def _attempt(
         stage.locator.tolerance = max(tolerance, min(20 * found.distance(expected), 1e-2) * (not may_rescale))
     parts = tuple(Part(kernel.site.node.output, kernel.rows, kernel.factor) for kernel in blueprint.kernels)
     is_arranged = blueprint.picks is not None or parts[0].factor != 1
-    picks = np.arange(site.rows) if blueprint.picks is None and is_arranged else blueprint.picks
-    spot = Spot(tuple(part.tip for part in parts), True, None if picks is None else Arrangement(parts, picks))
+    spot = Spot(
+        tuple(part.tip for part in parts),
+        True,
+        Arrangement(parts, blueprint.order()) if is_arranged else None,
+    )
     names = " and ".join(node_name(kernel.site) for kernel in blueprint.kernels)
     evidence = (
         f"it gives the output of {names}" if agrees else f"later values agree with the weight of {names}"

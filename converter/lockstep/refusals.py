@@ -12,10 +12,10 @@ from converter.graph import Op
 from converter.graph.op_types import RECURRENT_OPS
 from converter.layers import Layer, find_layers
 from converter.lockstep.choices import Choice
-from converter.lockstep.pins import Pins
+from converter.lockstep.constraints import Constraints
 from converter.lockstep.replay import ReplayError
 from converter.lockstep.sites import Family, Site, sites_of
-from converter.lockstep.tape import REARRANGING, Kind, Node, Role, Var, parameters_of, upstream
+from converter.lockstep.tape import REARRANGING, Kind, Node, Role, Tape, Var, before, parameters_of, upstream
 from converter.lockstep.turn import Stage, Turn, node_name
 from converter.proof.live import LiveModel
 from converter.proof.settings import differences
@@ -31,9 +31,20 @@ _CHECK = "check the sizes, bias, activation, padding, pooling, scaling and epsil
 
 class Explainer:
     def __init__(
-        self, stage: Stage, live: LiveModel, model: Model, pairing: Mapping[str, str], pins: Pins
+        self,
+        stage: Stage,
+        live: LiveModel,
+        model: Model,
+        pairing: Mapping[str, str],
+        constraints: Constraints,
     ) -> None:
-        self._stage, self._live, self._model, self._pairing, self._pins = stage, live, model, pairing, pins
+        self._stage, self._live, self._model, self._pairing, self._constraints = (
+            stage,
+            live,
+            model,
+            pairing,
+            constraints,
+        )
 
     def describe(self, failed: Turn | str, doubtful: Sequence[Choice]) -> list[str]:
         """`failed` is a site, or the place of an output. `doubtful` are the open choices before it."""
@@ -89,13 +100,13 @@ class Explainer:
 
     def _causes(self, turn: Turn, closest: Site | None, doubtful: Sequence[Choice]) -> Iterator[str]:
         site = turn.site
-        if self._pins.holds(turn.key):
+        if self._constraints.holds(turn.key):
             yield "the config pairs it with weights that do not give the ONNX model's values here"
         yield from turn.remarks
         if closest:
             yield from self._settings(turn, closest)
         if len(turn.free) > 2 or (turn.free and all(var.role is not Role.ACTIVATION for var in site.data)):
-            names = ", ".join(collapsed([var.key or "" for var in turn.free]))
+            names = ", ".join(collapsed([var.key for var in turn.free]))
             yield f"the exporter kept only what is computed from {names}; export without constant folding"
         if closest and closest.weight.size != site.weight.size and closest in turn.direct:
             ours, theirs = (
@@ -129,8 +140,7 @@ class Explainer:
 
     def _is_padded(self, var: Var, theirs: Site) -> bool:
         """Whether it is the node's input, made larger by one operation."""
-        while var.node and var.node.kind in REARRANGING:
-            var = var.node.inputs[0]
+        var = before(var, REARRANGING)
         if var.node is None or var.size <= theirs.data[0].size:
             return False
         return theirs.data[0] in self._twins(var.node.inputs[0])
@@ -164,12 +174,14 @@ class Explainer:
             return var.role is Role.ACTIVATION and var not in twins and var.depth >= depth
 
         others = [var.node for var in upstream(theirs, is_theirs_alone) if var.node and is_theirs_alone(var)]
-        if _steps(own) == _steps(others) == "nothing":
+        ours_does, theirs_does = _steps(own, self._stage.replay.tape), _steps(others, self._stage.probe.tape)
+        if not ours_does and not theirs_does:
             return
         first = min(own, key=lambda node: node.index).inputs if own else ours
         last = next(self._layers_before(first), None)
         place = f"after {last!r}" if last else "before the first layer"
-        yield f"{place}, the ONNX model applies {_steps(others)}, and yours applies {_steps(own)}; {_CHECK}"
+        applied = f"the ONNX model applies {_listed(theirs_does)}, and yours applies {_listed(ours_does)}"
+        yield f"{place}, {applied}; {_CHECK}"
 
     def _layers_before(self, values: Sequence[Var]) -> Iterator[str]:
         nodes = [var.node for var in upstream(values, lambda v: v.role is Role.ACTIVATION) if var.node]
@@ -199,15 +211,14 @@ def _step(node: Node) -> str:
     return f"{node.name} ({', '.join(shown)})" if shown else node.name
 
 
-def _steps(nodes: Sequence[Node]) -> str:
-    ordered = sorted(set(nodes), key=lambda node: node.index)
-    names = list(
-        dict.fromkeys(
-            _step(node)
-            for node in ordered
-            if node.kind not in (*REARRANGING, Kind.BROADCAST) and node.name != "return"
-        )
+def _steps(nodes: Sequence[Node], tape: Tape) -> list[str]:
+    """Those that do more than move a value, or return it."""
+    ordered = sorted(set(nodes) - {var.node for var in tape.outputs.values()}, key=lambda node: node.index)
+    return list(
+        dict.fromkeys(_step(node) for node in ordered if node.kind not in (*REARRANGING, Kind.BROADCAST))
     )
-    return (
-        ", ".join(names[:_MOST_STEPS_SHOWN]) + (" and more" if names[_MOST_STEPS_SHOWN:] else "") or "nothing"
-    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = " and more" if names[_MOST_STEPS_SHOWN:] else ""
+    return ", ".join(names[:_MOST_STEPS_SHOWN]) + more or "nothing"

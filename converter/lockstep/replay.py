@@ -48,6 +48,8 @@ class Replay:
         self._parameter = parameter
         self._values: dict[Var, Any] = {}
         self._weights: dict[Var, Any] = {}
+        self._keys_read: set[str] = set()
+        self._run_early: list[Node] = []
         self._pinned: dict[Var, Any] = {}
         self._ages: deque[Var] = deque()
         self._size = 0
@@ -58,6 +60,8 @@ class Replay:
     def value(self, var: Var) -> Any:
         for node in pending(var, self._has):
             self.store(node, run_node(node, map(self._held, node.inputs)))
+            if node.index > self.position:
+                self._run_early.append(node)
         result = self._held(var)
         self._trim()
         return result
@@ -97,11 +101,17 @@ class Replay:
     def move_to(self, node: Node) -> None:
         self.position, self.reached = node.index, max(self.reached, node.index)
 
-    def forget(self, nodes: Iterable[Node], weights: bool) -> None:
-        """Let go of these nodes' outputs, and if so asked, of all weights."""
-        if weights:
+    def forget_weights(self, changed: Iterable[str]) -> None:
+        """If one of these parameters has been read, let go of all weights, and of the values ahead."""
+        if not self._keys_read.isdisjoint(changed):
             self._size -= sum(var.size for var in self._weights)
             self._weights.clear()
+            self._keys_read.clear()
+            self.forget(node for node in self._run_early if node.index > self.position)
+            self._run_early.clear()
+
+    def forget(self, nodes: Iterable[Node]) -> None:
+        """Let go of these nodes' outputs."""
         for node in nodes:
             for var in node.outputs:
                 self._pinned.pop(var, None)
@@ -109,7 +119,7 @@ class Replay:
 
     def _uncached(self, var: Var) -> Any:
         """A parameter that has not been found yet must not stay in memory with its old value."""
-        return self.value(var) if var.key is None else self.tape.native(self._parameter(var.key))
+        return self.tape.native(self._parameter(var.key)) if var.key else self.value(var)
 
     def _table(self, var: Var) -> dict[Var, Any]:
         if var in self._pinned:
@@ -120,7 +130,8 @@ class Replay:
         return var in self._table(var)
 
     def _held(self, var: Var) -> Any:
-        if var.key is not None and var not in self._weights:
+        if var.key and var not in self._weights:
+            self._keys_read.add(var.key)
             self._keep(var, self.tape.native(self._parameter(var.key)))
         return self._table(var).get(var, var.fixed)
 
@@ -141,10 +152,7 @@ class Replay:
             if self._size <= _KEPT_ELEMENTS:
                 return
             var = self._ages.popleft()
-            if self._has(var) and any(self._is_ahead(reader) for reader in var.readers[::-1]):
+            if self._has(var) and any(reader.index >= self.position for reader in var.readers[::-1]):
                 self._ages.append(var)
             else:
                 self._drop(var)
-
-    def _is_ahead(self, reader: Node) -> bool:
-        return reader.index >= self.position

@@ -12,7 +12,7 @@ from converter.errors import MatchError, ModelError, WeightportError
 from converter.graph import Value
 from converter.lockstep.filling import floats
 from converter.lockstep.probe import Probe
-from converter.lockstep.spots import Map
+from converter.lockstep.spots import SiteMap
 from converter.lockstep.tape import Kind, Tape, Tracer
 from converter.lockstep.ties import tied_replacements
 from converter.proof.failures import run_error
@@ -32,7 +32,7 @@ class Run(NamedTuple):
     """
 
     feed: Feed
-    onnx: Map
+    onnx: SiteMap
     tape: Tape
     pairings: list[dict[str, str]]
     misfit: Sequence[str] = ()
@@ -52,7 +52,7 @@ class Runner:
     def first_runs(self) -> Generator[Run]:
         """On the first inputs that both models take, in each arrangement that the user's takes."""
         failures: list[WeightportError] = []
-        misfits: list[Run] = []
+        misfit, misfits = None, 0
         feeds = candidate_feeds(self._reference, self._live, self._trial)
         for _, group in groupby(feeds, lambda feed: id(feed.onnx)):
             onnx, has_run = None, False
@@ -65,31 +65,32 @@ class Runner:
                     if onnx is None:
                         break
                     continue
+                onnx = run.onnx  # It was made again if tied weights came to light.
                 if run.misfit:
-                    misfits.append(misfits[0] if misfits else run)
-                    if len(misfits) == 1 and run.may_come_to_fit:
+                    misfit, misfits = misfit or run, misfits + 1
+                    if run is misfit and run.may_come_to_fit:
                         yield run
                 else:
                     has_run = True
                     yield run
             if has_run:
                 return
-            if len(misfits) >= _MOST_MISFITS:
+            if misfits >= _MOST_MISFITS:
                 break
-        if not misfits:
+        if misfit is None:
             # An error in the user's model says more than onnxruntime's refusal of other inputs.
             raise min(failures, key=lambda failure: isinstance(failure, ModelError))
-        if not misfits[0].may_come_to_fit:
-            yield misfits[0]
+        if not misfit.may_come_to_fit:
+            yield misfit
 
-    def probe(self, feed: Feed) -> Map:
+    def probe(self, feed: Feed) -> SiteMap:
         model = self._reference.model
         probe = Probe(self._reference.graph, model.tensors, feed.onnx, self._replaced)
         if any(np.isnan(array).any() for array in probe.outputs.values() if array.dtype.kind == "f"):
             raise ModelError(f"{model.label}: it gives NaN on the trial inputs; give others with --inputs")
-        return Map(probe)
+        return SiteMap(probe)
 
-    def run(self, feed: Feed, onnx: Map) -> Run:
+    def run(self, feed: Feed, onnx: SiteMap) -> Run:
         self._live.build(feed)
         tape = self.trace(feed)
         if not self._replaced and (tied := tied_replacements(self._reference.graph, tape)):
@@ -98,7 +99,7 @@ class Runner:
             onnx = self.probe(feed)
         return self.paired(feed, onnx, tape)
 
-    def paired(self, feed: Feed, onnx: Map, tape: Tape) -> Run:
+    def paired(self, feed: Feed, onnx: SiteMap, tape: Tape) -> Run:
         expected = {name: array.shape for name, array in onnx.probe.outputs.items()}
         actual = {place: var.shape for place, var in tape.outputs.items()}
         arguments = expected, actual, self._trial, may_move(self._live, feed)

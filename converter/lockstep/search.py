@@ -22,6 +22,7 @@ from converter.lockstep.vectors import guesses, vector_options
 # Options tried without getting further, at each level of freedom.
 MOST_TRIES = 400
 _LEVELS = (Freedom.KERNELS, Freedom.VECTORS, Freedom.ALL)
+_LAYER_OPTIONS = {Family.PRODUCT: product_options, Family.LOOKUP: lookup_options}
 
 
 class Hooks(NamedTuple):
@@ -69,14 +70,7 @@ class Search:
         while number < len(self._stops):
             self._hooks.progress(max(number, self._furthest), len(self._stops))
             stop = self._stops[number]
-            node = (
-                stop.node
-                if isinstance(stop, Site)
-                else stop
-                if isinstance(stop, Node)
-                else self._tape.outputs[stop].node
-            )
-            assert node is not None
+            node = self._node_of(stop)
             self._stage.replay.move_to(node)
             if isinstance(stop, Node):
                 self._follow(stop)
@@ -89,6 +83,13 @@ class Search:
                 if not self._advance(choice):
                     number = self._retreat(number, choice.turn, self.choices.conflicts(choice))
             number += 1
+
+    def _node_of(self, stop: Site | Node | str) -> Node:
+        if isinstance(stop, Node):
+            return stop
+        node = stop.node if isinstance(stop, Site) else self._tape.outputs[stop].node
+        assert node is not None
+        return node
 
     def _list_stops(self) -> list[Site | Node | str]:
         nodes, outputs = self._tape.nodes, self._tape.outputs
@@ -150,12 +151,10 @@ class Search:
         yield from cells
         if cells and not turn.freedom:
             return
-        is_layer = family in (Family.PRODUCT, Family.LOOKUP)
-        yield from {Family.PRODUCT: product_options, Family.LOOKUP: lookup_options}.get(
-            family, vector_options
-        )(turn)
-        if all(filling.slots[var.key or ""].optional for var in turn.free):
-            keys = [var.key or "" for var in turn.free]
+        is_layer = family in _LAYER_OPTIONS
+        yield from _LAYER_OPTIONS.get(family, vector_options)(turn)
+        if filling.may_keep(turn.free):
+            keys = [var.key for var in turn.free]
             yield Option(
                 "kept", lambda: Outcome({key: filling.kept(key) for key in keys}, "kept", is_blind=is_layer)
             )

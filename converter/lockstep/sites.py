@@ -7,7 +7,7 @@ from enum import Enum, auto
 from math import prod
 from typing import NamedTuple
 
-from converter.lockstep.tape import REARRANGING, Kind, Node, Role, Var
+from converter.lockstep.tape import REARRANGING, Kind, Node, Role, Var, before
 from converter.tensor import Shape
 
 
@@ -90,9 +90,7 @@ def sites_of(node: Node) -> Iterator[Site]:
 
 def core(weight: Var) -> Var:
     """The weight before it was shaped and spread for broadcasting."""
-    while weight.node and weight.node.kind in (Kind.RESHAPE, Kind.BROADCAST):
-        weight = weight.node.inputs[0]
-    return weight
+    return before(weight, (Kind.RESHAPE, Kind.BROADCAST))
 
 
 def is_plain(weight: Var) -> bool:
@@ -107,6 +105,4 @@ def table_of(var: Var) -> Node | None:
 
 
 def _maker(var: Var) -> Node | None:
-    while var.node and var.node.kind in (*REARRANGING, Kind.BROADCAST):
-        var = var.node.inputs[0]
-    return var.node
+    return before(var, (*REARRANGING, Kind.BROADCAST)).node

@@ -59,7 +59,7 @@ def merged(spots: Sequence[Spot]) -> Spot:
     return Spot(tuple(values)[:_MOST_VALUES], False, next(arranged, None))
 
 
-class Map:
+class SiteMap:
     """The ONNX model's sites, and the way from a value to them."""
 
     def __init__(self, probe: Probe) -> None:
@@ -108,7 +108,7 @@ def _offered(node: Node) -> Iterator[Site]:
 class Locator:
     """Finds spots when they are asked for. The search states those that its choices imply."""
 
-    def __init__(self, onnx: Map, replay: Replay, tolerance: float) -> None:
+    def __init__(self, onnx: SiteMap, replay: Replay, tolerance: float) -> None:
         self.tolerance = tolerance
         self._onnx = onnx
         self._replay = replay

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from enum import Enum, IntEnum, auto
 from math import prod
 from typing import Any, NamedTuple, Protocol
@@ -69,7 +69,7 @@ class Var:
         self.role = role
         self.fixed = fixed
         self.node: Node | None = None
-        self.key: str | None = None
+        self.key = ""
         self.readers: list[Node] = []
         self.depth = 0
         self.is_muted = False
@@ -187,7 +187,14 @@ def feeding(ends: Iterable[Var]) -> list[Var]:
     return [var for var in upstream(ends, lambda var: not var.is_muted) if not var.is_muted]
 
 
+def before(var: Var, kinds: Container[Kind]) -> Var:
+    """The value as it was before any operations of these kinds."""
+    while var.node and var.node.kind in kinds:
+        var = var.node.inputs[0]
+    return var
+
+
 def parameters_of(var: Var) -> list[Var]:
-    if var.key is not None:
+    if var.key:
         return [var]
-    return [source for source in upstream([var], lambda v: v.role is Role.WEIGHT) if source.key is not None]
+    return [source for source in upstream([var], lambda v: v.role is Role.WEIGHT) if source.key]

@@ -12,7 +12,7 @@ from converter.lockstep.filling import Filling, Pieces
 from converter.lockstep.inversion import Needed, Solver
 from converter.lockstep.replay import Replay
 from converter.lockstep.sites import Site
-from converter.lockstep.spots import Locator, Map, Spot, merged
+from converter.lockstep.spots import Locator, SiteMap, Spot, merged
 from converter.lockstep.tape import Var
 from converter.tensor import Entry
 
@@ -63,7 +63,7 @@ class Option(NamedTuple):
 class Stage:
     """The two runs, and the state of the search over them."""
 
-    def __init__(self, onnx: Map, replay: Replay, filling: Filling, tolerance: float) -> None:
+    def __init__(self, onnx: SiteMap, replay: Replay, filling: Filling, tolerance: float) -> None:
         self.onnx = onnx
         self.probe = onnx.probe
         self.replay = replay
@@ -82,7 +82,7 @@ class Turn:
         self.number = number
         self.freedom = freedom
         self.free = stage.filling.free(site.weight)
-        self.key = max(self.free, key=lambda var: var.size).key or "" if self.free else ""
+        self.key = max(self.free, key=lambda var: var.size).key if self.free else ""
         self.rivals: set[Claim] = set()
         self.blockers: set[Turn] = set()
         self.follows_a_guess = self.may_rescale = False

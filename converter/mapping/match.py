@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from converter.mapping.config import Config, load_config
 from converter.mapping.config.writing import as_yaml
 from converter.mapping.plan import Plan, calibration_advice
-from converter.tensor import Entry, ops, steps
+from converter.tensor import Entry, Tensor, ops, steps
 from converter.text import collapsed, counted, printable
 
 if TYPE_CHECKING:
@@ -65,6 +65,12 @@ class Match(NamedTuple):
     @property
     def config(self) -> Config:
         return load_config(self.data)
+
+    def changed_tensors(self) -> dict[str, Tensor]:
+        """Those that do not simply keep the model's own values."""
+        return {
+            key: each.tensor for key, each in self.entries.items() if key not in self.kept or each.sources
+        }
 
     def to_yaml(self) -> str:
         return as_yaml(self.data, {**self.evidence, **self.kept}, _HEADING)

@@ -79,13 +79,17 @@ class Verification(NamedTuple):
         return not self and all(output.passed or output.is_missing for output in self.outputs)
 
     def __str__(self) -> str:
-        return "\n".join(map(printable, self._lines()))
+        verdict = "The port matches the ONNX model." if self else "The port does not match the ONNX model."
+        return "\n".join([verdict, *self.findings()])
+
+    def findings(self) -> list[str]:
+        """The lines of the report that follow its verdict."""
+        return list(map(printable, self._lines()))
 
     def __repr__(self) -> str:
         return str(self)
 
     def _lines(self) -> Iterator[str]:
-        yield "The port matches the ONNX model." if self else "The port does not match the ONNX model."
         yield from (f"  input {name!r} {list(shape)}" for name, shape in self.inputs.items())
         yield from (f"  {cut.name} {cut.finding}" for cut in self.cuts)
         yield from (f"  {output}" for output in self.outputs)

@@ -11,7 +11,6 @@ from converter.errors import ConfigError, ConversionError, ModelError
 from converter.graph import Value, build_graph
 from converter.layers import Layer, LayerUse, find_layers
 from converter.layers.layer import CONVS
-from converter.lockstep.porting import changed_tensors
 from converter.mapping.layout import Layout
 from converter.mapping.match import Match
 from converter.mapping.plan import Uncalibrated
@@ -49,7 +48,7 @@ def calibrate_live(
             moments[call.path].add(call.input, axis)
 
     proofs = []
-    with live.borrowing(changed_tensors(match)), np.errstate(all="ignore"):
+    with live.borrowing(match.changed_tensors()), np.errstate(all="ignore"):
         for model, trial in sources if norms else ():
             with closing(Reference(model, build_graph(model))) as reference:
                 part, run, pairing = agreeing_trace(parts(reference, trial), reference, trial)
@@ -59,7 +58,7 @@ def calibrate_live(
     measured = {norms[path].keys["variance"]: (m.mean, m.variance) for path, m in moments.items() if m.count}
     entries, notes = _calibrated(match.entries, match.notes, list(norms.values()), measured, samples)
     match = match._replace(entries=entries, notes=notes)
-    with live.borrowing(changed_tensors(match)), np.errstate(all="ignore"):
+    with live.borrowing(match.changed_tensors()), np.errstate(all="ignore"):
         for reference, trial, part, feed, pairing in proofs:
             with closing(reference):
                 if lines := disagreement(compared(reference, trial, part, feed, pairing)):

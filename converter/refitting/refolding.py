@@ -12,9 +12,10 @@ from contextlib import suppress
 
 import numpy as np
 
+from converter.lockstep.elementwise import is_close
 from converter.lockstep.filling import Filling, Piece, values_of
 from converter.lockstep.fingerprints import fingerprint
-from converter.lockstep.inversion import Needed, Solver, is_close
+from converter.lockstep.inversion import Needed, Solver
 from converter.lockstep.replay import Replay, ReplayError
 from converter.lockstep.sites import Family, Site, core, sites_of
 from converter.lockstep.tape import MOVING, Node, Role, Tape, Var, parameters_of, upstream
@@ -80,7 +81,7 @@ class Refolding:
         for var in weights:
             self._settle(var, uses)
         self._check(weights)
-        self.seen.update(var.key for var in feeding if var.key is not None)
+        self.seen.update(var.key for var in feeding if var.key)
 
     def _value(self, var: Var, parameter: Callable[[str], Array]) -> Array:
         return Replay(self._tape, parameter).evaluate(var, {})
@@ -251,7 +252,7 @@ def _weight(site: Site) -> Var:
 
 
 def _keys(var: Var) -> list[str]:
-    return [each.key or "" for each in parameters_of(var)]
+    return [each.key for each in parameters_of(var)]
 
 
 def _total(links: Sequence[Link], effects: Sequence[Array], start: Array) -> Array:

@@ -15,7 +15,6 @@ import numpy as np
 
 from converter.errors import WeightportError
 from converter.graph import FloatGraph, Value, build_graph
-from converter.lockstep.porting import changed_tensors
 from converter.lockstep.replay import Replay
 from converter.lockstep.runs import Run, Runner
 from converter.lockstep.sites import Family, Site, core, sites_of
@@ -81,7 +80,7 @@ class Traced:
     def solve(self, parts: Callable[[Reference, Trial], Iterable[LiveModel]]) -> Solution:
         """`parts` gives the members of the model that may be what the file computes."""
         with closing(Reference(self._parted.model, self._graph)) as reference, np.errstate(all="ignore"):
-            with self._live.borrowing(changed_tensors(self._match)):
+            with self._live.borrowing(self._match.changed_tensors()):
                 first = agreeing_trace(parts(reference, self._trial), reference, self._trial)
                 traces = [first, *self._other_branches(first, reference)]
             for trace in traces:
@@ -204,7 +203,7 @@ class Traced:
         for var in trace.feeding():
             is_view = var.node and var.node.kind is Kind.RESHAPE and var not in sites
             if var.role is Role.WEIGHT and var.is_float and not is_view:
-                keys = tuple(each.key or "" for each in parameters_of(var))
+                keys = tuple(each.key for each in parameters_of(var))
                 is_half = any(slots[key].slot.dtype.bits < 32 for key in keys)
                 readers = cache(partial(_counterparts, trace.run, old, sites.get(var, [])))
                 yield Known(

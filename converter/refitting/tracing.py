@@ -52,4 +52,4 @@ def compared(
 
 def disagreement(result: Verification) -> list[str]:
     """The lines that say how the two differ, if they do."""
-    return [] if result else str(result).splitlines()[1:] or [str(result)]
+    return [] if result else result.findings() or [str(result)]

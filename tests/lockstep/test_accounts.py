@@ -225,3 +225,13 @@ def test_an_output_whose_length_the_weights_decide():
     export, target = Export(net(), (9, 6)), net()
     nn.init.constant_(target.duration.bias, -9)
     export.exactly_into(target)
+
+
+def test_an_empty_parameter_is_no_place_for_an_empty_constant():
+    def net(**more):
+        return Net(
+            lambda m, x: nn.functional.interpolate(m.conv(x), scale_factor=2), conv=nn.Conv2d(3, 4, 1), **more
+        )
+
+    match = Export(net(), IMAGES, opset_version=11).into(net(marker=vector(0)))
+    assert list(match.kept) == ["marker"]

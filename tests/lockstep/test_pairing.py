@@ -214,3 +214,28 @@ def test_a_table_of_whole_numbers_is_taken_from_the_file():
         return model
 
     Export(net([3, 1, 0, 5, 2, 4]), VECTORS).exactly_into(net([0, 1, 2, 3, 4, 5]))
+
+
+def test_a_learned_number_that_the_search_looked_ahead_to():
+    def net(factor):
+        return Net(
+            lambda m, x: m.out(factor(m.a(x) * m.gain).tanh()), a=square(), gain=vector(), out=square()
+        )
+
+    assert Export(net(lambda y: y * 0.5), VECTORS).into(net(lambda y: y)).proved
+
+
+def test_indices_that_the_search_looked_ahead_to():
+    def net(pair, **layers):
+        def compute(m, x):
+            both = pair(m, x).reshape(-1, 6)
+            chosen = m.router(x).tanh().argmax(-1).flatten() + 2 * torch.arange(len(both) // 2)
+            return both[chosen]
+
+        return Net(compute, router=nn.Linear(6, 2), **layers)
+
+    source = net(lambda m, x: torch.cat([m.a(x), m.b(x)], -1), a=square(), b=square())
+    target, stops = net(lambda m, x: m.wide(x), wide=nn.Linear(6, 12)), []
+    Export(source, TOKENS).into(target, progress=lambda done, total: stops.append(done))
+    assert torch.equal(target.router.weight, source.router.weight)
+    assert len(stops) == len(set(stops)), "the search had to go back"

@@ -19,13 +19,14 @@ from converter.tensor import steps
 from converter.text import suggestion
 
 
-class Pins:
+class Constraints:
     def __init__(self, model: Model, config: Config, layout: Layout, live: LiveModel) -> None:
         self._model, self._config, self._layout, self._live = model, config, layout, live
         self._is_silent = not (config.layers or config.rules or config.tensors)
 
     @cached_property
-    def _stated(self) -> Match | None:
+    def stated(self) -> Match | None:
+        """The config's own result, if it has exactly the model's keys."""
         plan = (
             None
             if self._is_silent
@@ -44,16 +45,12 @@ class Pins:
         evidence = dict.fromkeys(plan.entries, "set by the config")
         return Match(self._layout.name, entries, evidence, kept, plan.unwritten(), plan.notes)
 
-    def stated_port(self) -> Match | None:
-        """The config's own result, if it has exactly the model's keys."""
-        return self._stated
-
     @cached_property
     def _pinned(self) -> tuple[dict[str, frozenset[str]], frozenset[str]]:
         """By key, the stored tensors that it must come from; and the dropped ones."""
         if self._is_silent:
             return {}, frozenset()
-        if stated := self._stated:
+        if stated := self.stated:
             by_key = {key: frozenset(entry.sources) for key, entry in stated.entries.items() if entry.sources}
             return by_key, frozenset(stated.left_out)
         by_path, dropped = pinned_sources(self._model, self._config)
