@@ -40,6 +40,7 @@ class Refit(NamedTuple):
         kept: the keys that the weights lack, and that keep the old file's values.
         ignored: the tuned keys that were left out, since no output of the file depends on them.
         quantisation_errors: by weight, its largest error as a share of its largest magnitude.
+        rounded_away: the quantised weights whose rounding error is over half of their change in tuning.
         proved: whether the new file was compared with the tuned model.
         in_stretches: whether that comparison restarted inside the graph, and so was not end to end.
     """
@@ -56,6 +57,7 @@ class Refit(NamedTuple):
     dry_run: bool = False
     seconds: float = 0.0
     in_stretches: bool = False
+    rounded_away: Sequence[str] = ()
 
     def summary(self) -> list[str]:
         data = f" and {counted(len(self.files) - 1, 'data file')}" if self.files[1:] else ""
@@ -83,6 +85,11 @@ class Refit(NamedTuple):
             yield (
                 f"Quantised {counted(len(errors), 'weight')} again; the largest error is "
                 f"{errors[worst]:.2%} of a weight's largest magnitude, in {worst!r}"
+            )
+        if self.rounded_away:
+            yield (
+                f"Warning: in {len(self.rounded_away):,} of them, rounding loses much of your tuning, which is "
+                "small beside the quantisation step. Evaluate the new file before you use it"
             )
         caveat = ", apart from that error" if errors else ""
         if self.in_stretches:
@@ -209,4 +216,5 @@ def _result(solved: Solved, files: NewFiles) -> Refit:
         solved.ignored,
         solution.errors,
         solved.prove is not None,
+        rounded_away=[name for name in solution.errors if name in solution.rounded_away],
     )

@@ -138,7 +138,7 @@ class Porting:
                     match = self._port(keep, stored)
                     loan.is_kept = keep
                     return match
-            bound = f"no other pairing of the weights got past that point, in a search of {MOST_TRIES} tries"
+            bound = f"no other pairing of the weights got further, in {MOST_TRIES} tries at each stage"
             raise MatchError(*stuck.problems, *([bound] if stuck.is_cut_short else [])) from None
 
     def _port(self, keep: bool, integers: Mapping[str, Entry] = MappingProxyType({})) -> Match:

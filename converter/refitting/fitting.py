@@ -104,6 +104,8 @@ def _requantise(solution: Solution, weights: Sequence[Quantised]) -> None:
         if requantiser.error(weight) > 2 * error + 1e-6:
             raise ValueError(f"{weight.entry.sources[0]!r} shares its scale with a weight that needs another")
         solution.errors[weight.entry.sources[0]] = error
+        if requantiser.loses_tuning(weight):
+            solution.rounded_away.add(weight.entry.sources[0])
     _keep(solution, requantiser.new)
 
 

@@ -107,6 +107,7 @@ def _uses(model: Model) -> dict[str, list[Use]]:
     def visit(graph: Graph, outer: ChainMap[str, tuple[Tensor, Graph] | None]) -> None:
         scope = outer.new_child(dict.fromkeys(_names_in(graph)))
         scope.update({name: (each, graph) for name, each in (graph.constants | graph.initializers).items()})
+        scope.update(dict.fromkeys(_scales_of_biases(graph)))
 
         def note(name: str, node: Node | None, position: int = 0) -> None:
             if name and (found := scope.get(name)) and found[0].dtype.is_float and found[0].size:
@@ -123,3 +124,11 @@ def _uses(model: Model) -> dict[str, list[Use]]:
     for root in _roots(model):
         visit(root, ChainMap())
     return {name: found for name, found in uses.items() if name in model.tensors}
+
+
+def _scales_of_biases(graph: Graph) -> set[str]:
+    """Early quantisers divide a bias by its weight's scale as the model runs. Both must read one tensor."""
+    dynamic = {name for n in graph.nodes if n.op_type == "DynamicQuantizeLinear" for name in n.outputs[1:2]}
+    divisors = {name for node in graph.nodes if node.op_type == "Div" for name in node.inputs[1:]}
+    products = (node for node in graph.nodes if node.op_type == "Mul" and divisors.intersection(node.outputs))
+    return {name for node in products if dynamic.intersection(node.inputs) for name in node.inputs}

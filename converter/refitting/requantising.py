@@ -90,6 +90,15 @@ class Requantiser:
         wanted = weight.floats.raw()
         return float(np.abs(ops.values(found) - wanted).max() / (np.abs(wanted).max() or 1))
 
+    def loses_tuning(self, weight: Quantised) -> bool:
+        """Whether the rounding error is over half of the change that was asked for."""
+        wanted = weight.floats.raw()
+        error, change = (
+            np.linalg.norm((ops.values(replayed(weight.entry, tensors).tensor) - wanted).ravel())
+            for tensors in (self._rounded, self._stored.__getitem__)
+        )
+        return bool(2 * error > change > 0)
+
     def _rounded(self, name: str) -> Tensor:
         return ops.cast(self.new.get(name) or self._stored[name], self._stored[name].dtype)
 

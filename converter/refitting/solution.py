@@ -27,6 +27,8 @@ class Solution:
         self.tensors = ChainMap(self.new, model.tensors)
         self.quantised: dict[Hashable, Quantised] = {}
         self.errors: dict[str, float] = {}
+        # The quantised weights whose tuning is hardly larger than their rounding error.
+        self.rounded_away: set[str] = set()
         self.spool = Spool()
 
     def follow_families(self, parted: Parted, placed: Collection[str]) -> list[str]:

@@ -7,7 +7,9 @@ import torch
 from onnxruntime import quantization
 from torch import nn
 
+import converter
 from converter import ConversionError, MatchError
+from tests.graph.test_codes import conv_with_late_bias
 from tests.layers.graphs import Graph, assert_close, export, randomised, run
 from tests.refitting.helpers import assert_computes, ported, refitted, state_of, stored, tuned
 from tests.support.ports import Net
@@ -123,3 +125,42 @@ def test_calibrated_activations_are_refused(form, tmp_path):
     for weights, options in ((tuned(model), {}), (state_of(model), {"layout": "pytorch"})):
         with pytest.raises(ConversionError, match=r"x_scale.*stale"):
             refitted(source, weights, tmp_path, **options)
+
+
+def refitted_with_larger_weights(source, tmp_path):
+    """The new file, and the weights that it should hold."""
+    plan = converter.convert(source, layout="pytorch", dry_run=True).plan
+    weights = {key: 3 * tensor.numpy() for key, tensor in plan.tensors.items()}
+    np.savez(tmp_path / "tuned.npz", **weights)
+    converter.refit(source, tmp_path / "tuned.npz", tmp_path / "new.onnx", layout="pytorch")
+    return tmp_path / "new.onnx", weights
+
+
+def test_a_bias_that_is_quantised_as_the_model_runs_follows_the_new_scale(rng, tmp_path):
+    (old := tmp_path / "old.onnx").write_bytes(conv_with_late_bias("w_scale"))
+    new, _ = refitted_with_larger_weights(old, tmp_path)
+    x = rng.normal(size=(1, 3, 6, 6)).astype("float32")
+    assert_close(run(new.read_bytes(), x), 3 * run(old.read_bytes(), x), 1e-2)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_dynamically_quantised_lstm_gets_new_scales(per_channel, tmp_path):
+    graph = Graph(3, 2, 5)
+    weights = graph.weight("rnn.W", 2, 16, 5), graph.weight("R", 2, 16, 4), graph.weight("B", 2, 32)
+    graph.node("LSTM", "x", *weights, hidden_size=4, direction="bidirectional")
+    dynamic(per_channel=per_channel)(graph.proto(), tmp_path / "q.onnx")
+    new, wanted = refitted_with_larger_weights(tmp_path / "q.onnx", tmp_path)
+    found = converter.convert(new, layout="pytorch", dry_run=True).plan.tensors
+    for key, array in wanted.items():
+        assert_close(found[key].numpy(), array, 1e-2)
+
+
+@pytest.mark.parametrize(("change", "is_lost"), [(1e-4, True), (0.5, False)])
+def test_tuning_that_rounding_loses_is_reported(change, is_lost, rng, tmp_path):
+    source = conv_with_late_bias("w_scale")
+    tensors = converter.convert(source, layout="pytorch", dry_run=True).plan.tensors
+    weights = {key: t.numpy() + np.float32(rng.normal(0, change, t.shape)) for key, t in tensors.items()}
+    np.savez(tmp_path / "tuned.npz", **weights)
+    result = converter.refit(source, tmp_path / "tuned.npz", tmp_path / "new.onnx", layout="pytorch")
+    assert result.rounded_away == ["w"] * is_lost
+    assert ("loses much of your tuning" in str(result)) == is_lost

@@ -12,7 +12,7 @@ from converter.graph.rewrites.attention import projected_attention
 from converter.graph.rewrites.fused import channels_last, embed_and_norm, without
 from converter.graph.values import ABSENT, Op, Value
 from converter.graph.writing import OpWriter, Results, Rewrite
-from converter.tensor import steps
+from converter.tensor import Entry, steps
 from converter.tensor.quantised import Scheme, dequantize
 
 
@@ -136,11 +136,18 @@ def _lstm(write: OpWriter, op: Op) -> Results:
     def matrix(codes: Value, scale: Value, zero_point: Value) -> Value:
         # It is stored as [directions, in, gates * hidden], with scales for each direction.
         directions, rows, columns = codes.weight.tensor.shape
-        factors = []
-        for entry in (scale.weight, zero_point.weight):
+
+        def by_column(entry: Entry) -> Entry:
             spread = steps.broadcast(steps.reshape(entry, [directions, 1, -1]), [directions, 1, columns])
-            factors.append(spread.labelled("", entry))
-        stored = write.float_form(codes, dequantize(codes.weight, Scheme(factors[0], factors[1], 1, rows)))
+            return spread.labelled("", entry)
+
+        # A scale that was spread over the columns could not be chosen again for new weights.
+        scheme = (
+            Scheme(scale.weight, zero_point.weight, 0)
+            if scale.shape == zero_point.shape == (directions,)
+            else Scheme(by_column(scale.weight), by_column(zero_point.weight), 1, rows)
+        )
+        stored = write.float_form(codes, dequantize(codes.weight, scheme))
         return write("Transpose", stored, perm=(0, 2, 1))
 
     write.rounds = True
