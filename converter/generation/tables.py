@@ -73,6 +73,18 @@ def counting(prefix: str, more: str = "") -> Spell:
     return spell
 
 
+def joining(prefix: str) -> dict[str, Spell]:
+    """`concat` and `stack`, for a library that wants a list. A sequence that the model builds is one."""
+
+    def spell(template: str) -> Spell:
+        return lambda node: Code(template.format("[*xs]" if isinstance(node["xs"], tuple) else "xs"))
+
+    return {
+        "concat": spell(f"{prefix}.concatenate({{}}, axis)"),
+        "stack": spell(f"{prefix}.stack({{}}, new_axis)"),
+    }
+
+
 def turning(swap: str, permute: str) -> Spell:
     """`swap` exchanges the axes `first` and `second`."""
 

@@ -19,6 +19,7 @@ from converter.generation.tables import (
     compact,
     counting,
     filling,
+    joining,
     prefixed,
     turning,
 )
@@ -78,10 +79,6 @@ def _resize(node: Node) -> Code | None:
     )
 
 
-def _listed(template: str) -> Spell:
-    return lambda node: Code(template.replace("xs", "[*xs]") if isinstance(node["xs"], tuple) else template)
-
-
 _TABLE: dict[str, Spell] = {
     **{op: spell for op, spell in COMMON.items() if op != "gather"},
     **prefixed(
@@ -120,8 +117,7 @@ _TABLE: dict[str, Spell] = {
     "transpose": turning("ops.swapaxes(x, first, second)", "ops.transpose(x, order)"),
     "tile": "ops.tile(x, repeats)",
     "repeat": "ops.repeat(x, times, axis)",
-    "concat": _listed("ops.concatenate(xs, axis)"),
-    "stack": _listed("ops.stack(xs, new_axis)"),
+    **joining("ops"),
     "split": "ops.split(x, count, axis)",
     "take": "ops.take(x, indices, axis)",
     "take_along": "ops.take_along_axis(x, indices, axis)",

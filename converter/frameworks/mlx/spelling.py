@@ -9,11 +9,7 @@ from converter.frameworks.nn_layers import CONV_SETTINGS, NnSpelling
 from converter.generation.primitives.maps import window_of
 from converter.generation.program import Node, Var
 from converter.generation.spelling import Code, Spell, Stock, code
-from converter.generation.stock_settings import (
-    even_padding,
-    features,
-    window_settings,
-)
+from converter.generation.stock_settings import even_padding, features, window_settings
 from converter.generation.tables import (
     COMMON,
     box_choice,
@@ -21,6 +17,7 @@ from converter.generation.tables import (
     counting,
     filling,
     fourier,
+    joining,
     prefixed,
     turning,
 )
@@ -80,10 +77,7 @@ def _pad(node: Node) -> Code | None:
 _TABLE: dict[str, Spell] = {
     **COMMON,
     **prefixed("mx", "abs exp expm1 log log1p sqrt rsqrt erf floor ceil round sign isnan isinf"),
-    **prefixed(
-        "mx",
-        "sigmoid sin cos tan sinh cosh tanh",
-    ),
+    **prefixed("mx", "sigmoid sin cos tan sinh cosh tanh"),
     **prefixed("mx", "asin=arcsin acos=arccos atan=arctan asinh=arcsinh acosh=arccosh atanh=arctanh"),
     **prefixed("mx", "maximum minimum", "x, y"),
     **prefixed("mx", "tril triu", "x, k=diagonal"),
@@ -117,10 +111,7 @@ _TABLE: dict[str, Spell] = {
     "broadcast": "mx.broadcast_to(x, shape)",
     "tile": "mx.tile(x, repeats)",
     "repeat": "mx.repeat(x, times, axis)",
-    "concat": lambda node: Code(
-        f"mx.concatenate({'[*xs]' if isinstance(node['xs'], tuple) else 'xs'}, axis)"
-    ),
-    "stack": lambda node: Code(f"mx.stack({'[*xs]' if isinstance(node['xs'], tuple) else 'xs'}, new_axis)"),
+    **joining("mx"),
     "split": "x.split(count, axis)",
     "flip": "mx.flip(x, axes)",
     "take_along": "mx.take_along_axis(x, indices, axis)",
