@@ -1,17 +1,17 @@
-"""Convolutions, pools and resizing."""
+"""Convolutions, pools, patches and resizing."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from converter.generation.batching import as_exported, batch_in
+from converter.generation.batching import as_exported, batch_in, keep_apart
 from converter.generation.lowering.call import Call, Rule, short
 from converter.generation.lowering.numbers import floor
 from converter.generation.primitives import arithmetic as ar
-from converter.generation.primitives import maps
+from converter.generation.primitives import lookups, maps, shaping
 from converter.generation.primitives.maps import Sampling, Window
-from converter.generation.program import UnsupportedError, Var, syms
+from converter.generation.program import InvalidError, UnsupportedError, Var, syms
 from converter.generation.sizes import Sym, larger, product
 
 _COORDINATES = (
@@ -26,7 +26,7 @@ _COORDINATES = (
 _ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
 
 
-def _stated_window(call: Call, kernel: Sequence[Any]) -> Window:
+def _stated_window(call: Call, kernel: Sequence[Any], x: Var | None = None) -> Window:
     if syms(kernel):
         raise UnsupportedError("its kernel has no fixed size")
     rank = len(kernel)
@@ -34,7 +34,7 @@ def _stated_window(call: Call, kernel: Sequence[Any]) -> Window:
     pads = pads if call.get("auto_pad", "NOTSET") in ("NOTSET", "") else (0,) * 2 * rank
     strides, dilations = (tuple(call.get(name) or (1,) * rank) for name in ("strides", "dilations"))
     window = Window(tuple(kernel), strides, tuple(zip(pads[:rank], pads[rank:], strict=True)), dilations)
-    window.check(call.array())
+    window.check(x or call.array())
     return window
 
 
@@ -111,6 +111,31 @@ def _pool(call: Call) -> Var:
     return ar.power(ar.mul(mean, product(window.kernel)), 1 / order)
 
 
+def _col2im(call: Call) -> Var:
+    """Adds each column's patch onto an image of zeros, which is padded until the end."""
+    columns, sizes, kernel = call.array(), call.numbers(1), call.numbers(2)
+    if columns.rank != 3 or not sizes or not kernel:
+        raise InvalidError("it needs columns of 3 dimensions, an image shape and a block shape")
+    keep_apart(columns.shape[1:])
+    leading = columns.shape[0], columns.shape[1] // product(kernel)
+    image = shaping.full((*leading, *sizes), 0, columns.dtype)
+    window, rank = _stated_window(call, kernel, image), len(kernel)
+    grid = (*kernel, *window.positions(image))
+    counts = product(columns.shape[1:]), leading[1] * product(grid)
+    if not syms(counts) and counts[0] != counts[1]:
+        raise InvalidError("its columns do not fit its image and block shapes")
+    patches = shaping.reshape(columns, [*leading, *grid])
+    places = [
+        ar.add(ar.mul(lookups.positions(grid, axis), gap), ar.mul(lookups.positions(grid, rank + axis), step))
+        for axis, (gap, step) in enumerate(zip(window.dilations, window.strides))
+    ]
+    padded = [size + sum(pair) for size, pair in zip(sizes, window.pads)]
+    updates = shaping.transpose(patches, [*range(2, patches.rank), 0, 1])
+    total = lookups.scatter(shaping.full((*padded, *leading), 0, columns.dtype), places, updates, adds=True)
+    cuts = [(-before, -after) for before, after in window.pads]
+    return shaping.pad(shaping.transpose(total, [rank, rank + 1, *range(rank)]), [(0, 0), (0, 0), *cuts])
+
+
 def _resize(call: Call) -> Var:
     x, is_old = call.array(), call.op.opset < 11 or call.type == "Upsample"
     axes = ar.axes_of(x, call.get("axes") or range(x.rank))
@@ -150,6 +175,7 @@ def _scaled(size: Any, scale: Any) -> Any:
 RULES: dict[str, Rule] = {
     "Conv": _conv,
     "ConvTranspose": _conv_transpose,
+    "Col2Im": _col2im,
     **dict.fromkeys(["MaxPool", "AveragePool", "LpPool"], _pool),
     **dict.fromkeys(["Resize", "Upsample"], _resize),
 }
