@@ -6,6 +6,8 @@ framework imports. `self.member` stands for a layer or a parameter of the class.
 
 from __future__ import annotations
 
+import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
@@ -56,15 +58,22 @@ class Owned(NamedTuple):
 Spell: TypeAlias = str | Callable[[Node], Code | None]
 
 
-class Spelling:
-    """Attributes:
-    imports: by the name that each binds, in the order that they are written.
-    defaults: by keyword, the value at which it is left out.
-    helpers: functions that are written into the source if it uses them.
-    context: names that a method binds first if it uses them. `x` is one of its arrays.
-    types: the spelling of each element type, where `type_template` does not give it.
-    held: the type in which an array of a type that the framework lacks is held.
-    reserved: the attributes that the base class has.
+class Spelling(ABC):
+    """A subclass sets the attributes that have no default, and writes the abstract methods.
+
+    For each kind of layer that the framework has, it adds a method named for that, such as `_conv(layer)`,
+    which gives `self.layer(...)`, or None for settings that the framework's layer cannot take.
+
+    Attributes:
+        package, requirement: the module that the proof imports, and what pip installs for it.
+        imports: by the name that each binds, in the order that they are written.
+        table: by primitive, its template, or a function that makes one from the node.
+        defaults: by keyword, the value at which it is left out.
+        helpers: functions that are written into the source if it uses them.
+        context: names that a method binds first if it uses them. `x` is one of its arrays.
+        type_template, types: the spelling of an element type, from numpy's name; and the exceptions.
+        held: the type in which an array of a type that the framework lacks is held.
+        reserved: the attributes that the base class has, with spaces between.
     """
 
     layout: ClassVar[Layout]
@@ -73,7 +82,7 @@ class Spelling:
     weights_file: ClassVar[str] = "model.safetensors"
     imports: ClassVar[Mapping[str, str]]
     table: ClassVar[Mapping[str, Spell]]
-    defaults: ClassVar[Mapping[str, Any]]
+    defaults: ClassVar[Mapping[str, Any]] = {}
     helpers: ClassVar[Mapping[str, str]] = {}
     context: ClassVar[Mapping[str, str]] = {}
     type_template: ClassVar[str]
@@ -104,6 +113,11 @@ class Spelling:
     def __init__(self, dtype: str = "float32") -> None:
         """`dtype` takes the place of float32."""
         self.dtype = dtype
+
+    @property
+    def parameter_names(self) -> list[str]:
+        """Those that the framework adds to the methods, which nothing else may take."""
+        return re.findall(r"(?<![\w=])\w+", " ".join([*self.more_parameters, *self.more_inputs]))
 
     def spell(self, node: Node) -> Code | None:
         spell = self.table.get(node.op)
@@ -144,13 +158,16 @@ class Spelling:
             self.layout.parameters(layer, variant),
         )
 
+    @abstractmethod
     def array(self, var: Var, start: str | None) -> tuple[str, str]:
-        """The templates that make and read a constant. A parameter starts as "zeros", "ones" or "normal"."""
-        raise NotImplementedError
+        """The templates that make and read a constant. Their holes are `shape` and `dtype`.
 
+        A parameter starts as "zeros", "ones" or "normal". Without a start, it is not trained.
+        """
+
+    @abstractmethod
     def ending(self) -> str:
-        """The source of `build` and `load`."""
-        raise NotImplementedError
+        """The source of `build` and `load`, which may use the class `Model` and the path `WEIGHTS`."""
 
     def keys(self, members: Sequence[Owned], prefix: str = "") -> dict[str, Entry]:
         """The content of the weights file."""

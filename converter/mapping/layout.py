@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import ClassVar, TypeAlias
 
@@ -18,7 +19,7 @@ DILATED_INPUT = "dilated_input"
 TRANSPOSED = "transposed"
 
 
-class Layout:
+class Layout(ABC):
     """A subclass needs `name`, `title`, `names`, `metadata_format` and `conv_weight`.
 
     A layer's tensors come in ONNX's axis order, and a linear layer's weight as [out, in]. A method raises
@@ -93,9 +94,9 @@ class Layout:
     def recurrent_name(self, name: str, layer: Layer, direction: int, count: int) -> str:
         return name if count == 1 else self.direction_prefixes[direction] + name
 
+    @abstractmethod
     def conv_weight(self, layer: Layer, variant: str | None) -> Entry:
         """From [out, in / groups, *kernel], or for a transposed conv from [in, out / groups, *kernel]."""
-        raise NotImplementedError
 
     def linear_weight(self, layer: Layer, variant: str | None) -> Entry:
         return layer.tensors["weight"]

@@ -26,7 +26,7 @@ from converter.generation.source.statements import Member, Piece, Routine, State
 from converter.generation.spelling import Owned, Spelling
 
 _STANDARD_IMPORTS = {"itertools": "import itertools", "Path": "from pathlib import Path"}
-_OWN_NAMES = ("block", "stage", "inputs", "kwargs", "rngs", "mask", "training", "each", "build", "load")
+_OWN_NAMES = ("block", "stage", "inputs", "mask", "training", "each", "build", "load")
 
 
 class Source(NamedTuple):
@@ -67,6 +67,7 @@ class _Module:
         self._globals = [
             *BUILTINS.split(),
             *_OWN_NAMES,
+            *spelling.parameter_names,
             *_STANDARD_IMPORTS,
             *spelling.imports,
             *spelling.helpers,
@@ -86,7 +87,7 @@ class _Module:
     ) -> tuple[str, list[str]]:
         """The source, and the names of the method's inputs."""
         spelling, routine = self._spelling, routines[0]
-        own = Namespace([*spelling.reserved.split(), "member", "rngs", "kwargs"])
+        own = Namespace([*spelling.reserved.split(), "member", *spelling.parameter_names])
         signature = Signature(routines, self._signatures, own)
         members = attributes(routines, own, self._classes)
         self.attributes[block] = list(members.values())
