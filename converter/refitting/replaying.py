@@ -3,29 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
 from converter.tensor import DTYPES, Entry, Step, Tensor, quantised, steps
 
 _STEPS: dict[str, Callable[[Entry, Any], Entry]] = {
-    "transpose": steps.transpose,
-    "reshape": steps.reshape,
-    "flip": steps.flip,
-    "broadcast": steps.broadcast,
-    "slice": lambda entry, a: steps.slice_axis(
-        entry, a["axis"], slice(*map(a.get, ("start", "stop", "step")))
-    ),
-    "take": lambda entry, a: steps.take(entry, a["axis"], a["indices"]),
-    "concat": lambda entry, a: _joined([entry, *a["with"]], a["axis"]),
-    "cast": lambda entry, name: steps.cast(entry, DTYPES[name]),
-    **{
-        name: partial(lambda entry, _, name: steps.function(entry, name), name=name)
-        for name in steps.FUNCTIONS
-    },
-    **steps.BINARY,
-    **steps.REDUCTIONS,
+    **steps.STEPS,
     **quantised.STEPS,
+    "concat": lambda entry, a: _joined([entry, *a["with"]], a["axis"]),
 }
 
 

@@ -17,7 +17,6 @@ from converter.tensor import DTYPES, Array, Entry, Step, Tensor, computed, ops, 
 from converter.tensor.kernels.bits import unpack
 
 _FLOAT32 = DTYPES["float32"]
-_MOVES = ("flip", "slice", "take", "broadcast")
 # From the result and the present input, to the input that gives the result.
 _FUNCTIONS: dict[str, Callable[[Array, Array], Array]] = {
     "abs": np.copysign,
@@ -208,7 +207,7 @@ def _undone(step: Step, before: Entry, wanted: Array, told: Array) -> tuple[Arra
     if step.op == "transpose":
         back = np.argsort(step.argument)
         return wanted.transpose(back), told.transpose(back)
-    if step.op in _MOVES:
+    if step.op in steps.SELECTIONS:
         numbered = steps.from_array(np.arange(before.tensor.size).reshape(shape))
         return _scattered(applied(step, numbered).tensor.raw(), wanted, told, shape)
     if step.op in _FUNCTIONS:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -206,6 +207,24 @@ def _reduction(
 norm = _reduction("norm", ops.norm)
 total = _reduction("sum", ops.total)
 REDUCTIONS = {"norm": norm, "sum": total}
+
+# Each runs a recorded step again, from its argument. All that `SELECTIONS` do is choose among the elements,
+# so they can be undone without an inverse of their own.
+SELECTIONS: dict[str, Callable[[Entry, Any], Entry]] = {
+    "flip": flip,
+    "broadcast": broadcast,
+    "slice": lambda entry, a: slice_axis(entry, a["axis"], slice(*map(a.get, ("start", "stop", "step")))),
+    "take": lambda entry, a: take(entry, a["axis"], a["indices"]),
+}
+STEPS: dict[str, Callable[[Entry, Any], Entry]] = {
+    "transpose": transpose,
+    "reshape": reshape,
+    "cast": lambda entry, name: cast(entry, DTYPES[name]),
+    **{name: partial(lambda entry, _, name: function(entry, name), name=name) for name in FUNCTIONS},
+    **SELECTIONS,
+    **BINARY,
+    **REDUCTIONS,
+}
 
 
 def as_data(entry: Entry) -> dict[str, Any]:
