@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import ClassVar, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 from converter.layers.layer import CONVS, NORMS, RECURRENT, Layer
 from converter.mapping.gates import Direction, directions
-from converter.mapping.target import Slot
 from converter.tensor import DType, Entry, Tensor, steps
+
+if TYPE_CHECKING:
+    from converter.mapping.target import Slot
 
 # By the framework's name for each, in the framework's order.
 Parameters: TypeAlias = dict[str, Entry]
