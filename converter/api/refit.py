@@ -88,8 +88,8 @@ class Refit(NamedTuple):
             )
         if self.rounded_away:
             yield (
-                f"Warning: in {len(self.rounded_away):,} of them, rounding loses much of your tuning, which is "
-                "small beside the quantisation step. Evaluate the new file before you use it"
+                f"Warning: in {len(self.rounded_away):,} of them, rounding loses much of your tuning, "
+                "which is small beside the quantisation step. Evaluate the new file before you use it"
             )
         caveat = ", apart from that error" if errors else ""
         if self.in_stretches:
