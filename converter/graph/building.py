@@ -15,7 +15,7 @@ from converter.reader import Function, Graph, Model, Node, ValueInfo
 from converter.reader.attributes import type_problem
 from converter.reader.catalog import as_tensor
 from converter.reader.graph import AttributeReference
-from converter.tensor import Shape, Tensor, steps
+from converter.tensor import Tensor, steps
 
 _DEEPEST_CALL = 64
 _MOST_INLINED_OPS = 2_000_000
@@ -34,14 +34,11 @@ class _Place(NamedTuple):
     top_level: bool = True
 
 
-def build_graph(model: Model, input_shapes: Mapping[str, Shape] | None = None) -> FloatGraph:
-    """`input_shapes` settle the sizes that the file leaves open."""
+def build_graph(model: Model) -> FloatGraph:
     builder = _Builder(model)
     graph = builder.graph
     graph.main = builder.add_graph(model.graph, _Place([], ChainMap(), {}), {})
     graph.ops = list(graph.main.all_ops())
-    for value in graph.inputs:
-        value.shape = (input_shapes or {}).get(value.name, value.shape)
     rewrite(graph)
     for index, op in enumerate(graph.ops):
         op.index = index

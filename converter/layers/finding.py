@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 
 from converter.graph import MALFORMED, FloatGraph, Op, build_graph
 from converter.graph.feature_maps import UNKNOWN_SEGMENTS, is_plain
@@ -16,14 +16,11 @@ from converter.layers.originals import restore_parameters
 from converter.layers.refusals import refusals
 from converter.layers.use import LayerUse
 from converter.reader import Model
-from converter.tensor import Shape
 
 
-def find_layers(
-    model: Model, input_shapes: Mapping[str, Shape] | None = None, named: Collection[str] = ()
-) -> Network:
-    """`input_shapes` settle the sizes that the graph leaves open. `named` are the names in a config."""
-    graph, traces, named = build_graph(model, input_shapes), Traces(model), set(named)
+def find_layers(model: Model, named: Collection[str] = ()) -> Network:
+    """`named` are the names in a config."""
+    graph, traces, named = build_graph(model), Traces(model), set(named)
     found = sorted(_recognise(graph), key=lambda use: use.ops[0].index)
     uses = [
         use

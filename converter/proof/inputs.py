@@ -15,7 +15,7 @@ from converter.proof.footprint import affordable
 from converter.proof.given import Trial, check_trial, given_arrays, known_shapes, typed
 from converter.proof.live import LiveModel
 from converter.proof.reference import Reference
-from converter.proof.roles import Role
+from converter.proof.roles import InputRole
 from converter.proof.sizes import Sizes, declared_by_port, is_small, past_length, shapes_for, sizes_to_try
 from converter.reader import ValueInfo
 from converter.tensor import Array, Shape
@@ -181,7 +181,7 @@ def _sequence_length(reference: Reference, shapes: Mapping[str, Shape]) -> int:
     return 1
 
 
-def _other_settings(role: Role, current: Array) -> list[int]:
+def _other_settings(role: InputRole, current: Array) -> list[int]:
     now = int(current.flat[0])
     if current.dtype == bool:
         return [not now]

@@ -13,7 +13,7 @@ from converter.errors import ModelError
 from converter.graph import FloatGraph, Value
 from converter.proof.failures import cause_of, shapes_of
 from converter.proof.noise import draws_noise, with_fixed_noise
-from converter.proof.roles import Role, roles_of
+from converter.proof.roles import InputRole, roles_of
 from converter.reader import Model
 from converter.tensor import Array, MappedFile
 
@@ -47,7 +47,7 @@ class Reference:
         self._last: tuple[Mapping[str, Array], dict[str, Array]] | None = None
 
     @cached_property
-    def roles(self) -> dict[str, Role]:
+    def roles(self) -> dict[str, InputRole]:
         return roles_of(self.graph)
 
     @property

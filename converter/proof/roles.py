@@ -19,7 +19,7 @@ _CACHE = re.compile(r"past|(^|[._])cache")
 _STATE = re.compile(r"(^|[._])(state|h|c|hx|cx|hn|cn)_?\d*(_in)?$")
 
 
-class Role(NamedTuple):
+class InputRole(NamedTuple):
     """What an input is for.
 
     Attributes:
@@ -40,11 +40,11 @@ class Role(NamedTuple):
     is_positive: bool = False
 
 
-def roles_of(graph: FloatGraph) -> dict[str, Role]:
+def roles_of(graph: FloatGraph) -> dict[str, InputRole]:
     return {value.name: _role(value) for value in graph.inputs}
 
 
-def _role(value: Value) -> Role:
+def _role(value: Value) -> InputRole:
     rows: list[int] = []
     compared: list[int] = []
     for op, read in _readers(value, _VALUE_KEEPING_OPS):
@@ -62,7 +62,7 @@ def _role(value: Value) -> Role:
     is_positive = any(op.type in ("Log", "Sqrt") for op, _ in _readers(value, _SIGN_KEEPING_OPS))
     axis, widths = _channels(value)
     shortest = min(rows, default=None)
-    return Role(_kind(value, shortest), shortest, (*dict.fromkeys(compared),), axis, widths, is_positive)
+    return InputRole(_kind(value, shortest), shortest, (*dict.fromkeys(compared),), axis, widths, is_positive)
 
 
 def _kind(value: Value, rows: int | None) -> str:

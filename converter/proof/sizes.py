@@ -14,7 +14,7 @@ from converter.graph import MALFORMED, Value
 from converter.graph.op_types import POOLS
 from converter.graph.values import Dim
 from converter.proof.reference import Reference
-from converter.proof.roles import Role, is_fixed
+from converter.proof.roles import InputRole, is_fixed
 from converter.reader import ValueInfo
 from converter.tensor import Shape
 
@@ -152,7 +152,7 @@ def _needs_cache(reference: Reference) -> bool:
     )
 
 
-def _meaning(value: ValueInfo, role: Role, axis: int) -> str:
+def _meaning(value: ValueInfo, role: InputRole, axis: int) -> str:
     dims = value.shape or ()
     name = str(dims[axis]).lower()
     if role.kind == "cache":

@@ -44,7 +44,7 @@ class Copies:
     """`placed` are the stored tensors that the port reads. `reached` has the keys that copies follow."""
 
     def __init__(self, solution: Solution, graph: FloatGraph, placed: Collection[str]) -> None:
-        self._solution, self._graph, self._placed = solution, graph, set(placed)
+        self._solution, self._placed = solution, set(placed)
         self._readers: dict[Value, set[Node]] = {}
         for op in graph.ops:
             for value in op.operands():

@@ -11,7 +11,7 @@ import numpy as np
 from converter.checkpoints import open_checkpoint
 from converter.errors import ConfigError
 from converter.proof.given import Trial, check_trial, given_arrays
-from converter.proof.roles import Role, is_fixed
+from converter.proof.roles import InputRole, is_fixed
 from converter.reader import Model
 from converter.tensor import Array
 from converter.text import listed
@@ -60,7 +60,7 @@ class Samples:
                 raise ConfigError(f"{self.label}: it holds no samples")
             check_trial(model, Trial(next(self.batches(model, {}))))
 
-    def batches(self, model: Model, roles: Mapping[str, Role]) -> Iterator[dict[str, Array]]:
+    def batches(self, model: Model, roles: Mapping[str, InputRole]) -> Iterator[dict[str, Array]]:
         """An open first axis is cut only if a conv shows that it counts samples, and not steps in time."""
         arrays, first = self._arrays[model], model.inputs[0] if model.inputs else None
         if first is None or not first.shape or arrays[first.name].ndim != len(first.shape):

@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper
 
+import converter
 from converter.errors import ConfigError
+from converter.layers import find_layers
+from converter.mapping.config import load_config
+from converter.mapping.porting.selectors import Selectors
 from tests.layers.graphs import Graph, arrays, assert_close, export, load_into_torch, plan, randomised
 
 SIZE = 4
@@ -84,3 +88,11 @@ def test_pytorchs_cells_step_by_step(kind):
     assert found.keys() == expected.keys()
     for name, value in expected.items():
         np.testing.assert_array_equal(found[name], value)
+
+
+def test_selecting_a_cell_leaves_the_network_as_it_was():
+    network = find_layers(converter.load(looped().bytes()))
+    before = list(network.uses), dict(network.loose)
+    chosen, _ = Selectors(network).resolve(load_config({"layers": {"lstm#0": "rnn"}}), [])
+    assert [layer.kind for layer in chosen.layers] == ["lstm"]
+    assert (network.uses, network.loose) == before

@@ -142,3 +142,16 @@ def test_weights_reordered_for_one_cpu_are_refused(tmp_path):
         pytest.skip("onnxruntime does not reorder weights for this CPU")
     with pytest.raises(ConversionError, match="NCHWc"):
         plan(tmp_path / "blocked.onnx")
+
+
+def test_a_group_norm_with_very_many_groups():
+    module = randomised(nn.Sequential(nn.GroupNorm(1030, 2060)))
+    graph = Graph(1, 2060, 3)
+    neutral = np.ones(1030, "float32"), np.zeros(1030, "float32")
+    grouped = graph.node("InstanceNormalization", graph.node("Reshape", "x", [1, 1030, -1]), *neutral)
+    scaled = graph.node(
+        "Mul", graph.node("Reshape", grouped, [1, 2060, 3]), graph.weight("0.weight", 2060, 1)
+    )
+    graph.node("Add", scaled, graph.weight("0.bias", 2060, 1))
+    load_into_torch(module, graph.plan())
+    assert_close(module(torch.from_numpy(graph.x)).detach(), graph.run())

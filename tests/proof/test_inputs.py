@@ -139,3 +139,20 @@ def test_an_output_without_a_counterpart_prints_the_flag():
     with pytest.raises(converter.MatchError, match=r"(?s)'masks' \[1, 9\].*--outputs boxes$"):
         output_pairings(expected, actual, Trial(), True)
     assert next(output_pairings(expected, actual, Trial(outputs=["boxes"]), True)) == {"boxes": ""}
+
+
+@pytest.mark.parametrize(
+    ("shape", "steps", "axis"),
+    [
+        ("[1, c, 8, 8]", "m = Sigmoid(x)", 1),
+        ("[1, 8, 8, c]", "t = Transpose<perm = [0, 1, 3, 2]>(x) m = Transpose<perm = [0, 2, 1, 3]>(t)", -1),
+        ("[1, 8, c, 8]", "m = Transpose<perm = [0, 2, 1, 3]>(x)", None),
+    ],
+)
+def test_an_inputs_channels_are_followed_to_the_first_conv(shape, steps, axis):
+    source = from_text(
+        f"g (float{shape} x) => (float[1, 2, 8, 8] y) {{ {steps} y = Conv(m, w) }}",
+        w=np.ones((2, 5, 1, 1), "f4"),
+    )
+    role = reference_of(source).roles["x"]
+    assert (role.channel_axis, role.widths) == (axis, ((axis, 5),) if axis else ())
