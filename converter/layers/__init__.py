@@ -1,8 +1,7 @@
 """What the weights are for, and the names that they had before the export."""
 
-from converter.layers.finding import find_layers
+from converter.layers.finding import Network, find_layers
 from converter.layers.layer import Layer, NamedBy
-from converter.layers.network import Network
 from converter.layers.use import LayerUse
 
 __all__ = ["Layer", "LayerUse", "NamedBy", "Network", "find_layers"]

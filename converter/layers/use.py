@@ -1,4 +1,4 @@
-"""A layer in its place in the float graph. A layer that is called twice has two uses."""
+"""One call of a layer, in its place in the float graph, and the help that recognisers share."""
 
 from __future__ import annotations
 
@@ -60,3 +60,16 @@ class LayerUse:
         layer.input, layer.output, layer.top_level = self.input.name, self.output.name, main.top_level
         if self.input.shape is not None:
             layer.input_shape = tuple(dim if isinstance(dim, int) else None for dim in self.input.shape)
+
+
+def channel_axis(value: Value) -> int | None:
+    """A feature map's channel axis, counted from the end."""
+    return None if value.channel_axis is None or value.rank is None else value.channel_axis - value.rank
+
+
+def constant_operand(value: Value, op_type: str, passing: frozenset[str]) -> tuple[Op, Value, Value] | None:
+    """If only an `op_type` with a constant uses `value`: that op, what it reads, and the constant."""
+    found = value.sole_reader(passing)
+    if found is None or found[0].type != op_type or not (constant := found[0].other(found[1])).constant:
+        return None
+    return (*found, constant) if constant.weight.tensor.shape else None

@@ -8,8 +8,7 @@ from contextlib import suppress
 from converter.graph import MALFORMED, Op
 from converter.graph.dims import vector_axis
 from converter.graph.values import TRANSPARENT
-from converter.layers.kinds.operands import channel_axis, constant_operand
-from converter.layers.use import LayerUse
+from converter.layers.use import LayerUse, channel_axis, constant_operand
 from converter.reader.convs import conv_attributes
 
 _BEFORE_BIAS = TRANSPARENT | {"Squeeze", "Unsqueeze", "Transpose", "Reshape", "Slice"}

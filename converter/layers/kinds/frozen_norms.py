@@ -8,9 +8,8 @@ from converter.graph import Op, Value
 from converter.graph.dims import vector_axis
 from converter.graph.values import PARAMETER_PATH, TRANSPARENT
 from converter.layers.entries import filled
-from converter.layers.kinds.operands import channel_axis, constant_operand
 from converter.layers.names import own_name
-from converter.layers.use import LayerUse
+from converter.layers.use import LayerUse, channel_axis, constant_operand
 from converter.tensor import steps
 
 _ASSUMED_EPSILON = 1e-5

@@ -8,8 +8,7 @@ from typing import Any
 from converter.graph import Op
 from converter.graph.dims import vector_axis
 from converter.graph.values import TRANSPARENT
-from converter.layers.kinds.operands import constant_operand
-from converter.layers.use import LayerUse
+from converter.layers.use import LayerUse, constant_operand
 from converter.tensor import Entry, steps
 
 _BEFORE_BIAS = TRANSPARENT | {"Reshape", "Squeeze", "Unsqueeze"}

@@ -9,8 +9,7 @@ from converter.graph import Op
 from converter.graph.dims import vector_axis
 from converter.graph.values import TRANSPARENT
 from converter.layers.entries import is_filled_with
-from converter.layers.kinds.operands import constant_operand
-from converter.layers.use import LayerUse
+from converter.layers.use import LayerUse, constant_operand
 from converter.tensor import Shape, steps
 from converter.tensor.base import MAX_RANK
 

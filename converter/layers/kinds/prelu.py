@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 from converter.graph import Op
 from converter.graph.dims import vector_axis
-from converter.layers.kinds.operands import channel_axis
-from converter.layers.use import LayerUse
+from converter.layers.use import LayerUse, channel_axis
 
 
 def _prelu(op: Op) -> Iterator[LayerUse]:
