@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import copy
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Collection, Iterator, Mapping
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
 
+from converter.graph import build_graph
 from converter.reader import Graph, Model, Node
 from converter.refitting.comparing import are_same, is_uniform
 from converter.tensor import MappedFile, Tensor
@@ -61,8 +62,17 @@ class Parted(NamedTuple):
 
 
 def shared_tensors(model: Model) -> dict[str, int]:
-    """The float tensors that have several readers, and how many."""
-    return {name: len(uses) for name, uses in _uses(model).items() if len(uses) > 1}
+    """The float tensors that have several readers and may be parted, and how many readers.
+
+    A scale may not if it has more readers than weights: all who read one weight's codes need the same scale.
+    """
+    shared = {name: len(uses) for name, uses in _uses(model).items() if len(uses) > 1}
+    if not (shared and any(tensor.dtype.bits <= 8 and tensor.size > 1 for tensor in model.tensors.values())):
+        return shared
+    served = Counter(
+        name for entry in build_graph(model).dequantized.values() for name in {*entry.sources[1:]}
+    )
+    return {name: readers for name, readers in shared.items() if readers <= served.get(name, readers)}
 
 
 def likely_merged(model: Model, shared: Collection[str]) -> set[str]:
@@ -107,7 +117,6 @@ def _uses(model: Model) -> dict[str, list[Use]]:
     def visit(graph: Graph, outer: ChainMap[str, tuple[Tensor, Graph] | None]) -> None:
         scope = outer.new_child(dict.fromkeys(_names_in(graph)))
         scope.update({name: (each, graph) for name, each in (graph.constants | graph.initializers).items()})
-        scope.update(dict.fromkeys(_scales_of_biases(graph)))
 
         def note(name: str, node: Node | None, position: int = 0) -> None:
             if name and (found := scope.get(name)) and found[0].dtype.is_float and found[0].size:
@@ -124,11 +133,3 @@ def _uses(model: Model) -> dict[str, list[Use]]:
     for root in _roots(model):
         visit(root, ChainMap())
     return {name: found for name, found in uses.items() if name in model.tensors}
-
-
-def _scales_of_biases(graph: Graph) -> set[str]:
-    """Early quantisers divide a bias by its weight's scale as the model runs. Both must read one tensor."""
-    dynamic = {name for n in graph.nodes if n.op_type == "DynamicQuantizeLinear" for name in n.outputs[1:2]}
-    divisors = {name for node in graph.nodes if node.op_type == "Div" for name in node.inputs[1:]}
-    products = (node for node in graph.nodes if node.op_type == "Mul" and divisors.intersection(node.outputs))
-    return {name for node in products if dynamic.intersection(node.inputs) for name in node.inputs}

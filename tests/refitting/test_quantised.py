@@ -11,6 +11,7 @@ import converter
 from converter import ConversionError, MatchError
 from tests.graph.test_codes import conv_with_late_bias
 from tests.layers.graphs import Graph, assert_close, export, randomised, run
+from tests.proof.ports import from_text
 from tests.refitting.helpers import assert_computes, ported, refitted, state_of, stored, tuned
 from tests.support.ports import Net
 
@@ -164,3 +165,19 @@ def test_tuning_that_rounding_loses_is_reported(change, is_lost, rng, tmp_path):
     result = converter.refit(source, tmp_path / "tuned.npz", tmp_path / "new.onnx", layout="pytorch")
     assert result.rounded_away == ["w"] * is_lost
     assert ("loses much of your tuning" in str(result)) == is_lost
+
+
+def test_all_who_read_a_tables_codes_get_its_new_scale(rng, tmp_path):
+    text = """g (int64[2, 3] x) => (float[3, 2, 4] y) {
+        rows = Gather(table, x)
+        first = DequantizeLinear(rows, scale, zero)
+        turned = Transpose<perm = [1, 0, 2]>(rows)
+        second = DequantizeLinear(turned, scale, zero)
+        moved = Transpose<perm = [1, 0, 2]>(first)
+        y = Add(moved, second)
+    }"""
+    table = rng.integers(0, 256, (7, 4), np.uint8)
+    old = bytes(from_text(text, table=table, scale=np.float32(0.1), zero=np.uint8(120)).data)
+    new, _ = refitted_with_larger_weights(old, tmp_path)
+    x = np.arange(6).reshape(2, 3)
+    assert_close(run(new.read_bytes(), x), 3 * run(old, x), 1e-2)
