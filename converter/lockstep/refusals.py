@@ -25,7 +25,13 @@ from converter.text import collapsed
 _FARTHEST = 200
 _MOST_STEPS_SHOWN = 8
 _FEWEST_RATIOS = 8
-_WINDOW = ("kernel_shape", "strides", "pads", "auto_pad", "ceil_mode", "count_include_pad")
+_SETTINGS = (
+    *("kernel_shape", "strides", "pads", "auto_pad", "ceil_mode", "count_include_pad"),
+    *("hidden_size", "direction"),
+)
+_CHECK_RECURRENT = (
+    "check the kind of cell, its size and direction, the number of layers, and which axis is the batch"
+)
 _CHECK = "check the sizes, bias, activation, padding, pooling, scaling and epsilon there"
 
 
@@ -105,6 +111,11 @@ class Explainer:
         yield from turn.remarks
         if closest:
             yield from self._settings(turn, closest)
+        if closest and closest.node.name in RECURRENT_OPS:
+            # A cell that is spelled out begins with its first state, which the inputs do not reach.
+            if closest not in turn.direct and any(var.role is Role.ACTIVATION for var in site.data):
+                yield from self._parting(site.data, closest.data)
+            yield f"the ONNX model applies {_step(closest.node)} here; {_CHECK_RECURRENT}"
         if len(turn.free) > 2 or (turn.free and all(var.role is not Role.ACTIVATION for var in site.data)):
             names = ", ".join(collapsed([var.key for var in turn.free]))
             yield f"the exporter kept only what is computed from {names}; export without constant folding"
@@ -181,7 +192,8 @@ class Explainer:
         last = next(self._layers_before(first), None)
         place = f"after {last!r}" if last else "before the first layer"
         applied = f"the ONNX model applies {_listed(theirs_does)}, and yours applies {_listed(ours_does)}"
-        yield f"{place}, {applied}; {_CHECK}"
+        check = _CHECK_RECURRENT if any(node.name in RECURRENT_OPS for node in others) else _CHECK
+        yield f"{place}, {applied}; {check}"
 
     def _layers_before(self, values: Sequence[Var]) -> Iterator[str]:
         nodes = [var.node for var in upstream(values, lambda v: v.role is Role.ACTIVATION) if var.node]
@@ -202,11 +214,12 @@ def _step(node: Node) -> str:
         return f"{node.name} (weight {list(site.kernel_shape)})"
     if site and site.family is Family.SHIFT:
         return f"{node.name} (a bias)"
-    window = node.origin.attributes if isinstance(node.origin, Op) and node.name.endswith("Pool") else {}
+    has_settings = node.name.endswith("Pool") or node.name in RECURRENT_OPS
+    stated = node.origin.attributes if has_settings and isinstance(node.origin, Op) else {}
     shown = [
         f"{name}={list(value) if isinstance(value, tuple) else value}"
-        for name in _WINDOW
-        if (value := window.get(name)) and value != "NOTSET"
+        for name in _SETTINGS
+        if (value := stated.get(name)) and value != "NOTSET"
     ]
     return f"{node.name} ({', '.join(shown)})" if shown else node.name
 

@@ -166,6 +166,14 @@ def test_a_missing_bias_is_zero_and_a_real_one_is_never_dropped():
     )
 
 
+@pytest.mark.parametrize("wrong", [lambda: nn.GRU(6, 5), lambda: nn.LSTM(6, 7)])
+def test_a_refusal_describes_the_recurrent_layer_that_differs(wrong):
+    def net(cell):
+        return Net(lambda self, x: self.cell(x)[0][..., :5], cell=cell)
+
+    Export(net(nn.LSTM(6, 5)), (4, 1, 6)).refuses(net(wrong()), r"LSTM \(hidden_size=5.*kind of cell")
+
+
 def test_a_refusal_gives_the_window_of_the_pool_that_differs():
     def net(padding):
         return nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(3, 2, padding), nn.Conv2d(4, 4, 1))
