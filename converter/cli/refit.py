@@ -9,7 +9,7 @@ from converter.cli.options import add_mapping_flags, add_output_flags, mapping_o
 from converter.cli.progress import progress_bar
 
 EXAMPLE = """Give the options that you gave `convert`: here they say how WEIGHTS was made,
-and refit reverses them. For a generated model, give --like FOLDER/model.py:build.
+and refit reverses them. A generated model needs --like FOLDER/model.py:build.
 
 examples:
   weightport refit model.onnx tuned.safetensors -o new.onnx
@@ -24,8 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="NEW.onnx", required=True, help="the file to write")
     add_mapping_flags(
         parser,
-        allow_missing="accept that WEIGHTS lacks the keys that match, such as 'head.*', and keep the ONNX "
-        "file's values for them; or that it has such keys, which the file does not use",
+        allow_missing="keys, such as 'head.*', that only one side needs to have. If WEIGHTS lacks them, "
+        "the ONNX file keeps its values; if the ONNX file lacks them, they are left out",
     )
     add("--dry-run", action="store_true", help="make every check, but write no output")
     add_output_flags(parser)
