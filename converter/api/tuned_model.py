@@ -8,9 +8,10 @@ from functools import partial
 
 from converter.api.calibrating import parts_of
 from converter.api.filling import port_to
+from converter.api.generated import generated_port
 from converter.api.sources import trials_for
 from converter.api.tuned import Solved, Tuned, from_plans, with_parting
-from converter.errors import ConfigError, WeightportError
+from converter.errors import ConfigError, MatchError, WeightportError
 from converter.mapping.match import Match
 from converter.pretrained.saving import stored_keys
 from converter.proof.given import Trial
@@ -42,15 +43,23 @@ def from_model(model: Model, tuned: Tuned) -> Iterator[Solved]:
                 expect={kind: n for kind, n in config.expect.items() if kind != "weights"}
             )
 
+        parts = partial(parts_of, live, options.leaves_gaps)
+
         def find(source: Model) -> Match:
             return port_to(live, [source], config, options)
 
         def attempt(parted: Parted) -> Solved:
-            match = find(parted.model)
-            given = _given(live, tuned)
+            is_stated = config.layers or config.rules or config.tensors
+            if match := None if is_stated else generated_port(live, model, parted):
+                given = _given(live, tuned)
+                with suppress(MatchError):
+                    return met(parted, match, given)
+            return met(parted, find(parted.model), _given(live, tuned))
+
+        def met(parted: Parted, match: Match, given: Given) -> Solved:
             values = {key: given.tensors.get(key) or entry.tensor for key, entry in match.entries.items()}
             traced = Traced(live, parted, match, trial, values, tuned.allowed)
-            solution = traced.solve(partial(parts_of, live, options.leaves_gaps))
+            solution = traced.solve(parts) if match.proved else traced.solve_untraced()
 
             def prove(new: Model) -> bool:
                 with live.borrowing(values if tuned.checkpoint else {}):

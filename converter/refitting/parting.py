@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections import ChainMap, Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from converter.graph import build_graph
 from converter.reader import Graph, Model, Node
 from converter.refitting.comparing import are_same, is_uniform
-from converter.tensor import MappedFile, Tensor
+from converter.tensor import Entry, MappedFile, Tensor
 
 # These take only a shape or a type from their last input.
 _SHAPE_READERS = ("Shape", "Size", "CastLike")
@@ -40,6 +40,10 @@ class Parted(NamedTuple):
 
     def original(self, name: str) -> str:
         return self.copies[name].original if name in self.copies else name
+
+    def origin(self, entry: Entry) -> Hashable:
+        """The same for an entry of the file and for its counterpart here."""
+        return tuple(dict.fromkeys(map(self.original, entry.sources))), entry.tensor.shape
 
     def families(self) -> dict[str, list[str]]:
         """By original: itself, and its copies."""

@@ -25,17 +25,13 @@ if TYPE_CHECKING:
 
 def under_old_keys(plan: Plan, old: Mapping[str, Entry], parted: Parted) -> dict[str, Entry]:
     """The entries of the parted model's plan. One that took its name from a copy has its old key again."""
-
-    def origin(entry: Entry) -> Hashable:
-        return tuple(dict.fromkeys(map(parted.original, entry.sources))), entry.tensor.shape
-
     lost: dict[Hashable, list[str]] = {}
     for key, entry in old.items():
         if key not in plan.entries:
-            lost.setdefault(origin(entry), []).append(key)
+            lost.setdefault(parted.origin(entry), []).append(key)
     entries = {}
     for key, entry in plan.entries.items():
-        waiting = [] if key in old else lost.get(origin(entry), [])
+        waiting = [] if key in old else lost.get(parted.origin(entry), [])
         entries[waiting.pop(0) if waiting else key] = entry
     return entries
 

@@ -21,7 +21,7 @@ from converter.lockstep.sites import Family, Site, core, sites_of
 from converter.lockstep.tape import Kind, Role, Var, parameters_of
 from converter.mapping.match import Match
 from converter.mapping.patterns import is_allowed
-from converter.proof.inputs import Feed, Trial, branch_feeds
+from converter.proof.inputs import Trial, branch_feeds
 from converter.proof.live import LiveModel
 from converter.proof.reference import Reference
 from converter.reader import Model, Node
@@ -32,11 +32,18 @@ from converter.refitting.parting import Parted
 from converter.refitting.refolding import Refolding
 from converter.refitting.replaying import is_made, replayed
 from converter.refitting.solution import Solution
-from converter.refitting.tracing import Trace, agreeing_trace, compared, disagreement
+from converter.refitting.tracing import (
+    MOST_BRANCHES,
+    Agreement,
+    Trace,
+    agreeing_feeds,
+    agreeing_trace,
+    compared,
+    disagreement,
+)
 from converter.refitting.undoing import as_tensor
 from converter.tensor import Array, Entry, Tensor, ops
 
-_MOST_BRANCHES = 12
 _TWINS = 1e-3
 
 
@@ -71,7 +78,7 @@ class Traced:
         self._refolding = Refolding(
             match.entries, slots, self._ported_array, self._tuned_array, self._changed, self._fixed
         )
-        self._proofs: list[tuple[LiveModel, Feed, Mapping[str, str]]] = []
+        self._proofs: list[Agreement] = []
         self._ties: Mapping[Value, Entry] = {}
         self.folded: list[str] = []
         self.followed: list[str] = []
@@ -84,9 +91,18 @@ class Traced:
                 first = agreeing_trace(parts(reference, self._trial), reference, self._trial)
                 traces = [first, *self._other_branches(first, reference)]
             for trace in traces:
-                self._proofs.append((trace.live, trace.run.feed, trace.pairing))
+                self._proofs.append(Agreement(trace.live, trace.run.feed, trace.pairing))
                 self._refolding.refold(trace.run.tape, trace.pairing.values())
             return self._solution(traces)
+
+    def solve_untraced(self) -> Solution:
+        """For a port that no search has proved, and in which nothing was folded. Raises MatchError."""
+        names = {name for key in self._changed for name in self._match.entries[key].sources}
+        with closing(Reference(self._parted.model, self._graph)) as reference, np.errstate(all="ignore"):
+            with self._live.borrowing(self._match.changed_tensors()):
+                live = self._live.facing(self._parted.model)
+                self._proofs = agreeing_feeds(live, reference, self._trial, names)
+            return self._solution(())
 
     def _solution(self, traces: Sequence[Trace]) -> Solution:
         entries, solution = self._match.entries.values(), Solution(self._parted.model)
@@ -134,7 +150,7 @@ class Traced:
         waiting = {key for key in self._changed - self._match.unread if self._tuned[key].dtype.is_float}
         waiting -= {var.key for var in first.feeding()}
         runner = Runner(first.live, reference, self._trial)
-        for feed in islice(branch_feeds(reference, self._trial, first.run.feed), _MOST_BRANCHES):
+        for feed in islice(branch_feeds(reference, self._trial, first.run.feed), MOST_BRANCHES):
             if not waiting:
                 return
             with suppress(WeightportError):

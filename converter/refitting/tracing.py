@@ -2,19 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
+import numpy as np
+
 from converter.errors import MatchError, WeightportError
+from converter.lockstep.probe import Probe
 from converter.lockstep.runs import Run, Runner
 from converter.lockstep.tape import Var, upstream
-from converter.proof.inputs import Feed, Trial, fresh_feed, rescaled_feeds
+from converter.proof.inputs import Feed, Trial, branch_feeds, candidate_feeds, fresh_feed, rescaled_feeds
+from converter.proof.judging import Tolerance
 from converter.proof.live import LiveModel
-from converter.proof.proving import prove
+from converter.proof.outputs import output_pairings
+from converter.proof.proving import compare, may_move, prove
 from converter.proof.reference import Reference
 from converter.proof.result import Verification
+from converter.text import listed
+
+MOST_BRANCHES = 12
+
+
+class Agreement(NamedTuple):
+    """A feed on which `live` agrees with the file, with the place of each output."""
+
+    live: LiveModel
+    feed: Feed
+    pairing: Mapping[str, str]
 
 
 class Trace(NamedTuple):
@@ -36,7 +52,52 @@ def agreeing_trace(parts: Iterable[LiveModel], reference: Reference, trial: Tria
                 for pairing in run.pairings:
                     if (result := prove(reference, part, run.feed, pairing)) or result.unstable:
                         return Trace(part, run, pairing)
-    raise MatchError(f"{reference.model.label}: the ported model agrees with it on none of the trial inputs")
+    raise _no_agreement(reference)
+
+
+def agreeing_feeds(
+    live: LiveModel, reference: Reference, trial: Trial, names: Collection[str]
+) -> list[Agreement]:
+    """Without a trace, which JAX cannot make of a branch on data. The model must hold the ported values.
+
+    Together, the feeds make the file read all the stored tensors of these `names`. Raises MatchError.
+    """
+
+    def agreed(feeds: Iterable[Feed]) -> Iterator[Agreement]:
+        for feed in feeds:
+            with suppress(WeightportError):
+                expected = reference.run(feed.onnx)
+                if any(array.dtype.kind == "f" and np.isnan(array).any() for array in expected.values()):
+                    continue
+                live.build(feed)
+                actual = live.run(feed.ported)
+                shapes = [{name: array.shape for name, array in side.items()} for side in (expected, actual)]
+                pairing = next(output_pairings(shapes[0], shapes[1], trial, may_move(live, feed)))
+                if (
+                    result := compare(reference, live, feed, actual, pairing, Tolerance())
+                ) or result.unstable:
+                    yield Agreement(live, feed, pairing)
+
+    def read_on(feed: Feed) -> set[str]:
+        return Probe(reference.graph, reference.model.tensors, feed.onnx, {}).exercised
+
+    if not (found := list(islice(agreed(candidate_feeds(reference, live, trial)), 1))):
+        raise _no_agreement(reference)
+    waiting = set(names) - read_on(found[0].feed) if any(op.bodies for op in reference.graph.ops) else set()
+    for each in agreed(
+        islice(branch_feeds(reference, trial, found[0].feed), MOST_BRANCHES if waiting else 0)
+    ):
+        if reached := waiting & read_on(each.feed):
+            found.append(each)
+            if not (waiting := waiting - reached):
+                break
+    if waiting:
+        raise MatchError(f"{reference.model.label}: no trial input makes it read {listed(sorted(waiting))}")
+    return found
+
+
+def _no_agreement(reference: Reference) -> MatchError:
+    return MatchError(f"{reference.model.label}: the ported model agrees with it on none of the trial inputs")
 
 
 def compared(

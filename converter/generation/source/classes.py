@@ -15,6 +15,7 @@ from converter.generation.source.expressions import filled, literal, parsed, tex
 from converter.generation.source.methods import Method
 from converter.generation.source.naming import (
     BUILTINS,
+    MODEL_CLASS,
     Namespace,
     attributes,
     class_names,
@@ -120,7 +121,7 @@ class _Module:
         lines = [
             f"class {self._classes[block]}({spelling.base_class}):"
             if block
-            else f"class Model({spelling.model_class}):",
+            else f"class {MODEL_CLASS}({spelling.model_class}):",
             *wrapped(f"def __init__({', '.join(['self', *parameters, *spelling.more_parameters])}):", 1),
             *(row for line in [*making, *spelling.last_lines] or ["pass"] for row in wrapped(line, 2)),
             "",

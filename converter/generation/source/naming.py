@@ -13,6 +13,7 @@ from converter.generation.source.blocks import Block, Instance, Series
 from converter.generation.source.statements import Member, Routine
 from converter.layers.names import MERGED
 
+MODEL_CLASS = "Model"
 _LONGEST, _COMFORTABLE = 32, 20
 _MOST_COMPARED = 8
 _USUAL = "xyzuvw"
@@ -169,7 +170,7 @@ def _kind(member: Member, classes: dict[Block, str]) -> str:
 
 
 def class_names(blocks: Sequence[Block]) -> dict[Block, str]:
-    names = Namespace(["Model"])
+    names = Namespace([MODEL_CLASS])
     return {block: names.fresh(_class_name(block)) for block in blocks}
 
 
