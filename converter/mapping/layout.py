@@ -125,6 +125,11 @@ class Layout(ABC):
         """A slot's name as its layer's path, a dot, and the name that `parameters` gives to a lone layer."""
         return name
 
+    def norm_role(self, key: str) -> tuple[str, str | None]:
+        """The layer that a file's key belongs to, and the role that the key would have in a batch norm."""
+        path, _, name = key.replace("/", ".").rpartition(".")
+        return path, next((role for role, own in self.names["batch_norm"].items() if own == name), None)
+
     def unusual_settings(self, layer: Layer) -> list[str]:
         """What only this framework needs to be told, for the layer to compute what ONNX's does."""
         return []

@@ -13,13 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from converter.graph import FloatGraph, Value, tied_copies
+from converter.lockstep.filling import floats
 from converter.lockstep.picking import orders
 from converter.reader import Node
 from converter.refitting import solving
 from converter.refitting.goals import Goal, Unfit
 from converter.refitting.solution import Solution
 from converter.refitting.undoing import as_tensor
-from converter.tensor import Array, Entry, Shape, Tensor, ops
+from converter.tensor import Array, Entry, Shape
 
 # A shorter one could be a multiple of another by chance.
 _SHORTEST_SCALED = 8
@@ -82,7 +83,7 @@ class Copies:
         stored = (
             Known(
                 e.tensor.shape,
-                partial(_floats, e.tensor),
+                partial(floats, e),
                 partial(self._now, e),
                 is_half=_is_half(e, solution),
             )
@@ -104,13 +105,13 @@ class Copies:
         return [name for name in solution.new if name not in settled]
 
     def _now(self, entry: Entry) -> Array:
-        return _floats(self._solution.unrounded(entry))
+        return floats(entry._replace(tensor=self._solution.unrounded(entry)))
 
     def _goal(self, value: Value, candidates: Sequence[Known], is_loose: bool) -> Goal | None:
         if not candidates:
             return None
         entry = value.weight
-        old = _floats(entry.tensor)
+        old = floats(entry)
         is_uniform, is_half = (old == old.flat[0]).all(), _is_half(entry, self._solution)
         own = _outline(old)
         found = [
@@ -147,7 +148,7 @@ class Copies:
             if np.allclose(own, scaled, 2 * tolerance, 0):
                 old = known.old() * np.float32(factor)
                 for form in orders(entry, known.shape):
-                    if np.allclose(_floats(form.tensor), old, tolerance, tolerance * min(own[0], 1) / 8):
+                    if np.allclose(floats(form), old, tolerance, tolerance * min(own[0], 1) / 8):
                         return form, factor
         return None
 
@@ -179,10 +180,6 @@ def _outline(array: Array) -> Array:
     return np.array(
         [np.abs(finite).mean(dtype=np.float64), finite.min(), finite.max()] if finite.size else [0.0] * 3
     )
-
-
-def _floats(tensor: Tensor) -> Array:
-    return ops.values(tensor).astype(np.float32, copy=False)
 
 
 def _is_half(entry: Entry, solution: Solution) -> bool:

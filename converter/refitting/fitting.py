@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
-from functools import cache, partial
 
 import numpy as np
 
 from converter.errors import ConversionError
-from converter.reader import Model
 from converter.refitting.comparing import are_same
 from converter.refitting.goals import Fold, Goal, Unfit
 from converter.refitting.requantising import Requantiser
@@ -31,9 +28,7 @@ def fit_group(solution: Solution, group: Sequence[Goal | Fold], loosely: bool) -
             _meet(fitter, [_aim(fitter, goal, loosely) for goal in group if isinstance(goal, Goal)], loosely)
             folds = (fold for fold in group if isinstance(fold, Fold))
             _meet(fitter, [(key, entry, fitter.value(entry) * a + b) for key, entry, a, b in folds], False)
-            changed = {
-                key: new for key, new in fitter.quantised.items() if new is not solution.quantised.get(key)
-            }
+            changed = fitter.quantised.maps[0]
             _keep(solution, fitter.new)
             _requantise(solution, list(changed.values()))
     except Unfit:
@@ -95,7 +90,7 @@ def _keep(solution: Solution, new: dict[str, Tensor]) -> None:
 
 
 def _requantise(solution: Solution, weights: Sequence[Quantised]) -> None:
-    requantiser = Requantiser(solution.tensors, cache(partial(_read_often, solution.model)))
+    requantiser = Requantiser(solution.tensors, solution.read_often)
     errors = []
     for weight in weights:
         requantiser.requantise(weight)
@@ -107,11 +102,3 @@ def _requantise(solution: Solution, weights: Sequence[Quantised]) -> None:
         if requantiser.loses_tuning(weight):
             solution.rounded_away.add(weight.entry.sources[0])
     _keep(solution, requantiser.new)
-
-
-def _read_often(model: Model) -> set[str]:
-    """The names that belong to several weights. One that is stored as floats has its zero point twice."""
-    reads = Counter(
-        name for node in model.all_nodes() if node.op_type != "QuantizeLinear" for name in node.inputs
-    )
-    return {name for name, count in reads.items() if count > 1}

@@ -60,22 +60,23 @@ def _by_name(
     entries: Mapping[str, Entry], layout: Layout, model: Model, epsilon: float | None
 ) -> Iterator[Norm]:
     """For a config that lists its tensors, and so has no layers. The bias leads to the host."""
-    by_name = {name: role for role, name in layout.names["batch_norm"].items()}
     groups: dict[str, dict[str, str]] = {}
     for key in entries:
-        parent, _, name = key.replace("/", ".").rpartition(".")
-        is_numbered = parent.endswith(".vars") and name in map(str, range(len(ROLES)))
-        if role := ROLES[int(name)] if is_numbered else by_name.get(name):
-            groups.setdefault(parent.removeprefix("params.").removeprefix("batch_stats."), {})[role] = key
+        path, role = layout.norm_role(key)
+        if role:
+            groups.setdefault(path, {})[role] = key
     found = [own for own in groups.values() if "variance" in own and "mean" in own]
     if not (found := [own for own in found if not entries[own["variance"]].sources]):
         return
     products = (use.layer for use in find_layers(model).uses if use.layer.kind in (*CONVS, "linear"))
-    hosts = {_identity(layer.tensors["bias"]): layer for layer in products if "bias" in layer.tensors}
+    hosts: dict[Hashable, dict[Hashable, Layer]] = {}
+    for layer in (layer for layer in products if "bias" in layer.tensors):
+        hosts.setdefault(_identity(layer.tensors["bias"]), {})[_identity(layer.tensors["weight"])] = layer
     for own in found:
-        host = hosts.get(_identity(entries[own["bias"]])) if "bias" in own else None
-        if host:
-            host = host.copy()
+        host, candidates = None, hosts.get(_identity(entries[own["bias"]]), {}) if "bias" in own else {}
+        # A bias that the exporter merged leads to several.
+        if len(candidates) == 1:
+            host = next(iter(candidates.values())).copy()
             del host.tensors["bias"]
         yield Norm(own, _implied_epsilon(entries[own["variance"]]) if epsilon is None else epsilon, host)
 
@@ -109,7 +110,7 @@ def folds_for(norm: Norm, entries: Mapping[str, Entry], tuned: Mapping[str, Tens
             f"{listed(homeless)}: nothing shows which layer this batch norm was folded into; use --like"
         )
     if "bias" in has_own:
-        yield _fold(keys["bias"], entries, 1, shift)
+        yield from [_fold(keys["bias"], entries, 1, shift)] if np.any(shift) else ()
     elif norm.host and (bias := norm.host.tensors.get("bias")) and bias.sources:
         yield Fold(homeless[0], bias, scale, shift + new.get("bias", 0))
     elif np.any(shift + new.get("bias", 0)):

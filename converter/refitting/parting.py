@@ -16,6 +16,7 @@ from converter.tensor import Entry, MappedFile, Tensor
 
 # These take only a shape or a type from their last input.
 _SHAPE_READERS = ("Shape", "Size", "CastLike")
+_SMALL_BYTES = 1 << 16
 
 
 class Use(NamedTuple):
@@ -56,9 +57,13 @@ class Parted(NamedTuple):
         """The copies that differ from their original now, each with the first that has its values."""
         firsts = {}
         for family in self.families().values():
-            distinct: dict[str, Tensor] = {}
+            alike: dict[bytes, dict[str, Tensor]] = {}
             for name in family:
                 tensor = new.get(name) or self.model.tensors[family[0]]
+                # A merged bias may have thousands of readers, too many to compare in pairs.
+                distinct = alike.setdefault(
+                    b"".join(tensor.blocks()) if tensor.nbytes <= _SMALL_BYTES else b"", {}
+                )
                 first = next((other for other, held in distinct.items() if are_same(held, tensor)), name)
                 distinct.setdefault(first, tensor)
                 firsts[name] = first

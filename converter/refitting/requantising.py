@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class _Blocks:
 class Requantiser:
     """`new` receives the codes and the factors. No tensor that is `shared` changes as a zero point."""
 
-    def __init__(self, stored: Mapping[str, Tensor], shared: Callable[[], Collection[str]]) -> None:
+    def __init__(self, stored: Mapping[str, Tensor], shared: Collection[str]) -> None:
         self._fitter, self._stored, self._shared = Fitter(stored, None), stored, shared
         self.new = self._fitter.new
 
@@ -139,7 +139,7 @@ class Requantiser:
         if not point or not point.sources or point.tensor.size != zero.size:
             return False
         is_symmetric = (np.abs(zero - (low + high) / 2) <= 0.5).all()
-        return not is_symmetric and set(point.sources).isdisjoint(self._shared())
+        return not is_symmetric and set(point.sources).isdisjoint(self._shared)
 
 
 def _shaped(like: Tensor, *arrays: Array) -> tuple[Array, Array]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Collection, Hashable, Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from converter.reader import Model
@@ -30,6 +31,13 @@ class Solution:
         # The quantised weights whose tuning is hardly larger than their rounding error.
         self.rounded_away: set[str] = set()
         self.spool = Spool()
+
+    @cached_property
+    def read_often(self) -> set[str]:
+        """The names that belong to several weights. One that is stored as floats has its zero point twice."""
+        nodes = (node for node in self.model.all_nodes() if node.op_type != "QuantizeLinear")
+        reads = Counter(name for node in nodes for name in node.inputs)
+        return {name for name, count in reads.items() if count > 1}
 
     def follow_families(self, parted: Parted, placed: Collection[str]) -> list[str]:
         """The readers of one tensor that no key speaks for go with the others, if those agree.

@@ -15,7 +15,7 @@ _MEMORY_BYTES = 32 << 20
 
 class Spool:
     def __init__(self) -> None:
-        self._held = 0
+        self._held = self._spooled = 0
         self._file: IO[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -30,8 +30,13 @@ class Spool:
 
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, self._file.close)
-        file, start = self._file, self._file.seek(0, 2)
-        file.writelines(tensor.blocks())
+        file, start = self._file, self._spooled
+        self._spooled += nbytes
+        position = start
+        for block in tensor.blocks():
+            with self._lock:  # Other tensors may be read from the file meanwhile.
+                file.seek(position)
+                position += file.write(block)
 
         def pieces() -> Iterator[Piece]:
             for at in range(0, nbytes, BLOCK_BYTES):

@@ -68,9 +68,24 @@ def solved(
     problems += (f"{key!r} has changed, and the graph has no place for it" for key in lost)
     if problems:
         raise Unfit(*problems)
+    _require_sole_readers(folds, entries, model)
     solution = Solution(model)
     solving.meet(solution, [*(goal for goal in goals.values() if goal.entry.sources), *folds])
     return solution, folded, homeless
+
+
+def _require_sole_readers(folds: Sequence[Fold], entries: Mapping[str, Entry], model: Model) -> None:
+    """A tensor that takes a batch norm must not be one that the exporter gave to another layer too."""
+    read, folded = Counter[str](), Counter[str]()
+    for counts, some in ((read, entries.values()), (folded, (fold.entry for fold in folds))):
+        for entry in (entry for entry in some if entry.sources):
+            counts[entry.sources[0]] += entry.tensor.size
+    names = [name for name, size in folded.items() if read[name] > max(size, model.tensors[name].size)]
+    if names and (shared := sorted(shared_tensors(model).keys() & names)):
+        raise Unfit(
+            f"{listed(shared)}: several layers read this, and only some of their batch norms have changed",
+            sources=shared,
+        )
 
 
 def check_accounted(solution: Solution, entries: Mapping[str, Entry], must_be_whole: bool) -> None:
@@ -132,7 +147,7 @@ def follow(
             "perhaps as a mere constant; only a run can tell, so use --like"
         )
     sizes = {tensors[name].size for name in solution.new} - {1}
-    loose = [name for name in parted.model.weights if name not in placed and name not in followed]
+    loose = [name for name in parted.model.weights if name not in settled]
     if solution.errors or any(tensors[name].size in sizes for name in loose):
         from converter.graph import build_graph
         from converter.refitting.copies import Copies

@@ -6,6 +6,7 @@ to see what came of it.
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -67,10 +68,10 @@ class Fitter:
     A quantised weight is held as floats, in `quantised`, unless the fitter `reaches_codes`.
     """
 
-    def __init__(self, stored: Mapping[str, Tensor], quantised: Mapping[Hashable, Quantised] | None) -> None:
+    def __init__(self, stored: Mapping[str, Tensor], quantised: dict[Hashable, Quantised] | None) -> None:
         self.stored = stored
         self.new: dict[str, Tensor] = {}
-        self.quantised = dict(quantised or {})
+        self.quantised = ChainMap[Hashable, Quantised]({}, quantised or {})
         self.reaches_codes = quantised is None
 
     def value(self, entry: Entry) -> Array:

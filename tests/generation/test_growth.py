@@ -5,8 +5,10 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 import converter
+from tests.generation.generated import generated
 from tests.generation.graphs import Graph
 
 
@@ -44,8 +46,15 @@ def branches(g, x, weights):
     return x
 
 
+def one_bias(g, x, weights):
+    zeros = g.constant(np.zeros(4), "bias")
+    for weight in weights:
+        x = g.Tanh(g.Gemm(x, weight, zeros))
+    return x
+
+
 def model_of(form, layers):
-    g, weights = Graph(), np.random.default_rng(0).normal(size=(layers, 4, 4)) / 2
+    g, weights = Graph(), np.random.default_rng(0).normal(size=(layers, 4, 4)) / 4
     return g.model(form(g, g.input("x", ["length", 4]), weights)).SerializeToString()
 
 
@@ -60,3 +69,16 @@ def test_generating(form, tmp_path):
     _, small, middle, large = map(work, (3, 20, 40, 80))
     assert large - middle < 2.02 * (middle - small)
     assert gc.isenabled()
+
+
+@pytest.mark.parametrize("form", [chain, side_by_side, one_bias])
+def test_refitting_what_was_generated(form, rng, tmp_path):
+    def work(layers):
+        source = model_of(form, layers)
+        model = generated(source, tmp_path, "pytorch", proof=False)[1]["load"]()
+        for parameter in model.parameters():
+            parameter.data += torch.from_numpy(rng.uniform(0, 0.01, parameter.shape))
+        return lines_run(lambda: converter.refit(source, model, tmp_path / "new.onnx", force=True))
+
+    _, small, middle, large = map(work, (3, 20, 40, 80))
+    assert large - middle < 2.05 * (middle - small)

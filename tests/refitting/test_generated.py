@@ -59,7 +59,9 @@ def test_random_models(seed, no_search, tmp_path):
 def test_a_bias_that_the_exporter_merged_is_parted(no_search, rng, tmp_path):
     g = Graph()
     x, zeros = g.input("x", ["batch", 3]), g.constant(np.zeros(3), "fc1.bias")
-    source = g.model(g.Gemm(g.Tanh(g.Gemm(x, rng.normal(size=(3, 3)), zeros)), rng.normal(size=(3, 3)), zeros))
+    source = g.model(
+        g.Gemm(g.Tanh(g.Gemm(x, rng.normal(size=(3, 3)), zeros)), rng.normal(size=(3, 3)), zeros)
+    )
     model, feed = tuned_from(source, tmp_path, "pytorch", rng), [rng.normal(size=(2, 3)).astype("f4")]
     assert list(assert_refits(source, model, "pytorch", tmp_path, feed).added.values()) == ["fc1.bias"]
 

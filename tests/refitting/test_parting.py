@@ -132,3 +132,32 @@ def test_a_raw_name_stands_for_all_its_readers(tmp_path):
     proto.graph.initializer[0].CopyFrom(numpy_helper.from_array(given["fc.bias"], "fc.bias"))
     assert not result.added
     assert_close(run(path, graph.x), run(proto.SerializeToString(), graph.x))
+
+
+def two_folded_norms(shares):
+    """The exporter's two convs come to have one weight or one bias, though their batch norms are two."""
+    torch.manual_seed(0)
+    convs, norms = [nn.Conv1d(4, 4, 1, bias=False) for _ in range(2)], [nn.BatchNorm1d(4) for _ in range(2)]
+    model = nn.Sequential(convs[0], norms[0], nn.Tanh(), convs[1], norms[1]).eval()
+    for norm in norms:
+        norm.bias.data = torch.arange(4.0) / 4 if shares == "bias" else torch.randn(4)
+    if shares == "weight":
+        convs[1].weight.data = convs[0].weight.data.clone()
+    return model, export(model, x := torch.randn(2, 4, 3)), x
+
+
+@pytest.mark.parametrize("norm", [1, 4])
+@pytest.mark.parametrize("route", ["layers", "tensors"])
+@pytest.mark.parametrize("shares", ["weight", "bias"])
+def test_a_batch_norm_is_folded_into_its_own_layer_alone(shares, route, norm, tmp_path):
+    model, source, x = two_folded_norms(shares)
+    layers = {"conv#0": {"name": "0", "batchnorm": "1"}, "conv#1": {"name": "3", "batchnorm": "4"}}
+    config = {"layout": "pytorch", "batchnorm_epsilon": 1e-5, "layers": layers}
+    config = config if route == "layers" else converter.match(source, model).data
+    converter.load_into(model, source)
+    model[norm].weight.data *= 2
+    if route == "tensors":
+        with pytest.raises(ConversionError, match="use --like"):
+            refitted(source, state_of(model), tmp_path, config=config)
+    else:
+        assert_computes(refitted(source, state_of(model), tmp_path, config=config)[1], model, x)

@@ -94,6 +94,10 @@ class FlaxLinen(Flax):
         path = re.sub(r"\.(\d+)(?=\.)", r"_\1", super().key(layer, parameter))
         return f"{collection}.{path}"
 
+    def norm_role(self, key: str) -> tuple[str, str | None]:
+        path, role = super().norm_role(key)
+        return path.partition(".")[2] if f"{path}.".startswith(_COLLECTIONS) else path, role
+
     def own_template(self, slots: Sequence[Slot], attributes: Mapping[str, Mapping[str, str]]) -> list[Slot]:
         is_own = all(slot.name.startswith(_COLLECTIONS) for slot in slots)
         return [slot._replace(name=slot.name.partition(".")[2]) for slot in slots] if is_own else []

@@ -85,6 +85,12 @@ class Keras(Layout):
         # Keras forbids `/` in a layer's name, and its PyTorch backend forbids `.`.
         return f"{_SEPARATOR.sub('_', self.module_name(layer)) or layer.kind}/{parameter.replace('.', '_')}"
 
+    def norm_role(self, key: str) -> tuple[str, str | None]:
+        if not is_native_key(key):
+            return super().norm_role(key)
+        path, _, number = key.rpartition("/")
+        return path, dict(enumerate(self.names["batch_norm"])).get(int(number))
+
     def weights_in(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         weights = super().weights_in(tensors).items()
         return {name.removeprefix(f"{WHOLE_MODEL}/"): tensor for name, tensor in weights}
