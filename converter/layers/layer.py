@@ -40,7 +40,8 @@ class Layer:
 
     `input` and `output` name the ONNX values that go in and come out, the bias included. They are
     values of the main graph only if `top_level` is true. `nodes` names the nodes, the main one first.
-    `name_evidence` is `named_by` in a report's words.
+    `name_evidence` is `named_by` in a report's words. `is_guessed` marks a restored batch norm that may
+    belong to another layer: it changes nothing until it is trained.
     """
 
     def __init__(
@@ -58,6 +59,7 @@ class Layer:
         self.output = ""
         self.input_shape: PartialShape | None = None
         self.top_level = True
+        self.is_guessed = False
 
     def copy(self) -> Layer:
         """A copy whose tensors and attributes can be replaced."""

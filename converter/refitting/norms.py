@@ -53,7 +53,7 @@ def _of_layers(entries: Mapping[str, Entry], layers: Sequence[Layer]) -> Iterato
             own = {role: keys.get(_identity(entry), "") for role, entry in layer.tensors.items()}
             if all(own.values()):
                 host = before if layer.attributes.get("restored") else None
-                yield Norm(own, layer.attributes["epsilon"], host, layer)
+                yield Norm(own, layer.attributes["epsilon"], *(() if layer.is_guessed else (host, layer)))
 
 
 def _by_name(
@@ -107,7 +107,8 @@ def folds_for(norm: Norm, entries: Mapping[str, Entry], tuned: Mapping[str, Tens
         yield Fold(homeless[0], norm.host.tensors["weight"], _along_outputs(scale, norm.host))
     elif "weight" not in has_own:
         raise Unfit(
-            f"{listed(homeless)}: nothing shows which layer this batch norm was folded into; use --like"
+            f"{listed(homeless)}: nothing shows which layer this batch norm was folded into; "
+            "use --like module:factory"
         )
     if "bias" in has_own:
         yield from [_fold(keys["bias"], entries, 1, shift)] if np.any(shift) else ()

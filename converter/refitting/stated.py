@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence, Set
 from typing import TYPE_CHECKING
 
+from converter.graph import build_graph
 from converter.mapping.patterns import is_allowed
 from converter.mapping.plan import Plan
 from converter.reader import Model
@@ -137,23 +138,31 @@ def follow(
 
     `extra` are the copies that would have keys of their own.
     """
-    tensors = parted.model.tensors
+    tensors, families = parted.model.tensors, parted.families()
     followed = list(_follow_layers(solution, parted, placed, layers))
     followed += solution.follow_families(parted, {*placed, *followed})
     changed, settled = set(map(parted.original, solution.new)), {*placed, *followed}
-    if unclear := [n for name in extra if name not in settled and (n := parted.original(name)) in changed]:
+    left = {name for original in changed for name in families.get(original, ()) if name not in settled}
+    left -= _read_beside(settled, parted.model).difference(extra) if left else set()
+    if unclear := sorted(set(map(parted.original, left))):
         raise Unfit(
-            f"{listed(list(dict.fromkeys(unclear)))}: the graph also reads this where no key speaks for it, "
+            f"{listed(unclear)}: the graph also reads this where no key speaks for it, "
             "perhaps as a mere constant; only a run can tell, so use --like"
         )
     sizes = {tensors[name].size for name in solution.new} - {1}
     loose = [name for name in parted.model.weights if name not in settled]
     if solution.errors or any(tensors[name].size in sizes for name in loose):
-        from converter.graph import build_graph
         from converter.refitting.copies import Copies
 
         followed += Copies(solution, build_graph(parted.model), placed).follow((), followed)
     return followed
+
+
+def _read_beside(placed: Set[str], model: Model) -> set[str]:
+    """The tensors of the operations that read a placed one. A port leaves out those that are neutral."""
+    ops = build_graph(model).ops
+    reads = ({name for value in op.inputs if value.constant for name in value.weight.sources} for op in ops)
+    return {name for names in reads if not names.isdisjoint(placed) for name in names}
 
 
 def _follow_layers(

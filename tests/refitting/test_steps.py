@@ -220,3 +220,30 @@ def test_a_dropped_copy_follows_its_original(rng, tmp_path):
     result, path = refitted(source, state_of(tuned(model)), tmp_path, config=config)
     assert len(result.followed) == 1
     assert_computes(path, model, tokens)
+
+
+@pytest.mark.parametrize("route", ["template", "no proof"])
+def test_a_batch_norm_whose_layer_a_template_only_guesses_is_not_folded(route, tmp_path):
+    def compute(m, x):
+        return m.norm(m.second(m.first(x).tanh()))
+
+    layers = {"first": nn.Conv1d(4, 4, 1), "second": nn.Conv1d(4, 4, 3), "norm": nn.BatchNorm1d(4)}
+    x, model = torch.randn(2, 4, 7), randomised(Net(compute, **layers))
+    source, blank = export(model, x), saved(tmp_path, state_of(model), "blank.safetensors")
+    options = (
+        {"like": blank, "batchnorm_epsilon": 1e-5} if route == "template" else {"like": model, "proof": False}
+    )
+    state = state_of(tuned(model))
+    with pytest.raises(ConversionError, match="nothing shows which layer this batch norm was folded into"):
+        refitted(source, state, tmp_path, **options)
+    pin = {"layers": {"conv#1": {"batchnorm": "norm"}}}
+    assert_computes(refitted(source, state, tmp_path, config=pin, **options)[1], model, x)
+
+
+def test_an_untrained_module_that_is_called_twice_needs_a_run(tmp_path):
+    norm, x = nn.LayerNorm(4), torch.randn(2, 4)
+    model = nn.Sequential(norm, nn.Tanh(), norm)
+    source = export(model, x)
+    with pytest.raises(ConversionError, match="also reads this where no key speaks for it"):
+        refitted(source, tuned(model), tmp_path, proof=False)
+    assert_computes(refitted(source, model, tmp_path)[1], model, x)

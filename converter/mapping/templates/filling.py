@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from converter.layers import Layer, LayerUse
 from converter.mapping.config import LayerSetting
 from converter.mapping.layout import Parameters
+from converter.mapping.templates.folded import FoldedNorm
 from converter.mapping.templates.leftovers import Account
 from converter.mapping.templates.places import Place
 from converter.mapping.templates.sides import Sides
@@ -15,7 +16,7 @@ from converter.tensor import steps
 
 
 def fill_layers(
-    sides: Sides, pairs: Mapping[Source, Pair], norms: Mapping[Source, tuple[Place, str]], account: Account
+    sides: Sides, pairs: Mapping[Source, Pair], norms: Mapping[Source, FoldedNorm], account: Account
 ) -> list[Layer]:
     """Gives the layers under the target's names."""
     written: dict[LayerUse, list[Layer]] = {}
@@ -24,14 +25,15 @@ def fill_layers(
         try:
             if use not in written:
                 layer, restored = sides.adjuster.adjusted(
-                    use, _setting(sides, source, pair, norm and norm[0])
+                    use, _setting(sides, source, pair, norm and norm.place)
                 )
                 written[use] = [layer, *filter(None, [restored])]
             parameters = sides.forms.parameters(written[use][0], pair.form.variant, source.direction)
             _fill(pair.place, parameters, f"{source.label}: {pair.evidence}", account)
             if norm:
                 parameters = sides.forms.parameters(written[use][1], None)
-                _fill(norm[0], parameters, f"{source.label}: {norm[1]}", account)
+                written[use][1].is_guessed = norm.is_guessed
+                _fill(norm.place, parameters, f"{source.label}: {norm.evidence}", account)
         except ValueError as error:
             account.problems.append(f"{source} cannot fill {pair.place}: {error}")
         account.left_out |= dict.fromkeys(use.layer.sources, "neutral constant")

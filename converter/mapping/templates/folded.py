@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from math import prod
+from typing import NamedTuple
 
 from converter.layers import Layer
 from converter.layers.entries import is_filled_with
@@ -17,6 +18,12 @@ from converter.tensor import steps
 _ROLES = ("weight", "bias", "mean", "variance")
 
 
+class FoldedNorm(NamedTuple):
+    place: Place
+    evidence: str
+    is_guessed: bool
+
+
 def norm_size(place: Place, forms: Forms) -> int | None:
     """The number of channels, if the place is a batch norm with a scale and a shift."""
     if len(place.slots) != len(_ROLES) or (place.module and place.module.kind not in (None, "batch_norm")):
@@ -28,16 +35,16 @@ def norm_size(place: Place, forms: Forms) -> int | None:
 
 def pair_folded_norms(
     sides: Sides, pairs: Mapping[Source, Pair], spare: Sequence[Place], account: Account
-) -> dict[Source, tuple[Place, str]]:
-    """The batch norm that goes with each layer, and the evidence."""
+) -> dict[Source, FoldedNorm]:
+    """The batch norm that goes with each layer."""
     free = {place.path: (place, size) for place in spare if (size := norm_size(place, sides.forms))}
-    found: dict[Source, tuple[Place, str]] = {}
+    found: dict[Source, FoldedNorm] = {}
     hosts = _hosts(sides, pairs, account)
 
-    def take(source: Source, path: str | None, evidence: str) -> bool:
+    def take(source: Source, path: str | None, evidence: str, is_guessed: bool = False) -> bool:
         if path not in free or free[path][1] != source.layer.output_channels:
             return False
-        found[source] = free.pop(path)[0], f"a folded batch norm: {evidence}"
+        found[source] = FoldedNorm(free.pop(path)[0], f"a folded batch norm: {evidence}", is_guessed)
         return True
 
     for source in hosts:
@@ -60,9 +67,9 @@ def pair_folded_norms(
     for size, sources in by_size.items():
         choices, needy = paths.get(size, []), [s for s in sources if _has_homeless_bias(s, pairs[s])]
         if not needy:
-            # Each then changes nothing, so which is whose does not matter.
+            # Each then changes nothing, so which is whose does not matter to inference.
             for source, path in zip(sources, reversed(choices)):
-                take(source, path, "it has no bias to place")
+                take(source, path, "it has no bias to place", is_guessed=len(sources) + len(choices) > 2)
         elif len(needy) == len(choices) == 1:
             take(needy[0], choices[0], "the only one of its size")
         else:
