@@ -29,11 +29,11 @@ def test_a_bias_behind_a_slice_that_keeps_everything():
         return (m.conv(x[:, :, None])[:, :, :1].squeeze(2) + m.shift.bias[:, None]).relu()
 
     source = Net(spelled, conv=nn.Conv2d(5, 4, (1, 3), bias=False), shift=nn.Linear(1, 4))
-    # So small a bias would pass for rounding, if the search did not see it at once.
-    source.shift.bias.data *= 1e-3
     target = Net(lambda m, x: m.conv(x).relu(), conv=nn.Conv1d(5, 4, 3))
-    Export(source, TOKENS).into(target)
+    match = Export(source, TOKENS).into(target)
     assert torch.equal(target.conv.bias, source.shift.bias)
+    # A guess that only later values confirm fails where those are saturated.
+    assert match.evidence["conv.bias"].startswith("it gets the input of")
 
 
 def test_a_dilated_conv_as_a_plain_one_over_a_batch_of_phases():
