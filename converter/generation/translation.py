@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-
 from converter.errors import ConversionError
 from converter.generation.lowering import lower
 from converter.generation.passes import fitted
@@ -17,18 +15,6 @@ from converter.reader import Model
 
 def translated(model: Model, network: Network, spelling: Spelling) -> tuple[Body, Source]:
     """The program as it was lowered, and its source. Raises ConversionError."""
-    # The passes make millions of small objects, and scanning them all again took longer than the work.
-    was_collecting = gc.isenabled()
-    try:
-        if was_collecting:
-            gc.disable()
-        return _translated(model, network, spelling)
-    finally:
-        if was_collecting:
-            gc.enable()
-
-
-def _translated(model: Model, network: Network, spelling: Spelling) -> tuple[Body, Source]:
     try:
         try:
             spelled = fitted(program := lower(model, network), spelling)

@@ -35,6 +35,15 @@ def test_the_collector_is_left_alone(tmp_path):
     assert states and all(states) and gc.isenabled()
 
 
+def test_generate_leaves_the_collector_alone(tmp_path, monkeypatch):
+    calls = []
+    for name in ("disable", "freeze", "set_threshold"):
+        monkeypatch.setattr(gc, name, lambda *_, name=name: calls.append(name))
+    model = ROOT / "examples" / "arcface" / "arcface_r50_narrow.onnx"
+    converter.generate(model, tmp_path / "out", layout="pytorch", proof=False)
+    assert not calls
+
+
 @command.linux_only
 @pytest.mark.parametrize("external", [False, True])
 def test_what_is_kept_holds_no_descriptor(external, tmp_path, monkeypatch):
