@@ -223,3 +223,24 @@ def test_the_same_file_gives_the_same_source_in_any_process(encoder, tmp_path):
         for at in range(2)
     ]
     assert runs[0].stdout == runs[1].stdout
+
+
+def unrolled(graph, x, seed, is_stepping):
+    """Eight steps of a cell with weights of its own. Each reads the next row, or else all of them."""
+    inner, outer = map(graph.constant, np.random.default_rng(seed).standard_normal((2, 8, 8)) / 3)
+    state = graph.Neg(x)
+    for step in range(8):
+        given = graph.MatMul(graph.Gather(x, step), outer) if is_stepping else x
+        state = graph.Tanh(graph.Add(graph.MatMul(state, inner), given))
+    return state
+
+
+@pytest.mark.parametrize("is_stepping", [False, True])
+@pytest.mark.parametrize("layers", [1, 4, 12])
+def test_unrolled_cells_keep_their_own_steps_and_weights(layers, is_stepping, tmp_path):
+    graph, x = Graph(), np.random.default_rng(0).standard_normal((8, 2, 8), np.float32)
+    y = graph.input("x", x.shape)
+    for number in range(layers):
+        y = graph.Add(y, unrolled(graph, y, number, is_stepping))
+    _, module = generated(model := graph.model(y), tmp_path, "pytorch", proof=False)
+    assert_close(outputs("pytorch", module["load"](), [x]), truth(model, [x]))

@@ -159,6 +159,9 @@ def _checked(saving: float, windows: list[_Window], length: int, owners: Counter
     is_shared = any(owners[member] > 1 for member in uses)
     if is_shared and any(owners[member] != count or count == 1 for member, count in uses.items()):
         return None
+    # One instance serves all places, so it cannot take other numbers at each.
+    if is_shared and any(a.literals != b.literals for run in runs[1:] for a, b in zip(runs[0], run)):
+        return None
     results = {
         (window.text.made[var][0] - window.start, window.text.made[var][1])
         for window in windows
