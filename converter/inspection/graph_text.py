@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
+from converter.errors import ModelError
 from converter.reader.external import ExternalFile
 from converter.reader.graph import AttributeReference, Graph
 from converter.reader.model import Model
@@ -30,7 +32,15 @@ def model_lines(model: Model) -> Iterator[str]:
 
 
 def settings(attributes: Iterable[tuple[str, Any]]) -> list[str]:
-    return [f"{name}={value_text(value)}" for name, value in attributes]
+    return [f"{name}={_setting(value)}" for name, value in attributes]
+
+
+def _setting(value: Any) -> str:
+    """A small tensor, such as the number that ConstantOfShape fills with, is shown with its elements."""
+    if isinstance(value, Tensor) and _is_small(value):
+        with suppress(ModelError):
+            return f"{value.dtype}({_literal(value)})"
+    return value_text(value)
 
 
 def without_defaults(attributes: Mapping[str, Any]) -> dict[str, Any]:

@@ -103,6 +103,11 @@ class _Outline:
         literals = {_literal(value, _MOST_FLOATS) for value in values}
         if len(literals) == 1 and (literal := literals.pop()):
             return literal
+        if all(map(_is_index, values)):
+            indices = [int(value.numbers()[0]) for value in values]
+            way = 1 if indices[-1] > indices[0] else -1
+            is_count = indices == list(range(indices[0], indices[-1] + way, way))
+            return f"{{{indices[0]}..{indices[-1]}}}" if is_count else f"{{{','.join(map(str, indices))}}}"
         history = list(dict.fromkeys(step.op for step in first.weight.history))
         made = (
             f" via {'+'.join(history[:_MOST_STEPS])}{'+...' * (len(history) > _MOST_STEPS)}"
@@ -157,10 +162,22 @@ def _literal(constant: Value, most_floats: int) -> str:
     return value_text(numbers) + (f" as {value_text(tensor.shape)}" if tensor.ndim > 1 else "")
 
 
+def _is_index(value: Value) -> bool:
+    return bool(
+        value.constant and value.shape == () and value.weight.tensor.dtype.is_integer and _literal(value, 1)
+    )
+
+
 def _signature(op: Op) -> Hashable:
-    """Settings count by value, and weights by shape. An operation with bodies is like no other."""
+    """Settings count by value, and weights by shape. An operation with bodies is like no other.
+
+    The steps of an unrolled loop each pick another element of an activation.
+    """
     if op.bodies:
         return op
+    is_pick = op.type == "Gather" and len(op.inputs) == 2 and _is_index(op.inputs[1])
+    if is_pick and not op.inputs[0].constant and op.output.dims is None:
+        return op.type, repr(sorted(op.attributes.items()))
     constants = (
         value.constant and (_literal(value, 1), value_text(value.constant.tensor)) for value in op.inputs
     )

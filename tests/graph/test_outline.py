@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import numpy_helper
 
 import converter
 from converter.cli import main
@@ -49,6 +50,24 @@ def test_lengths_are_shown_in_place():
     rows = graph.node("Unsqueeze", graph.node("Gather", graph.node("Shape", "x"), np.int64(0)), [0])
     graph.node("Reshape", "x", graph.node("Concat", rows, [2, 4], axis=0))
     assert "Reshape(x, [x.shape[0],2,4])  # [?,2,4]" in converter.inspect(graph.bytes()).outline
+
+
+def test_a_fill_value_is_shown():
+    graph = Graph(2, 8)
+    value = numpy_helper.from_array(np.float32([0.5]))
+    graph.node("ConstantOfShape", graph.node("NonZero", "x"), value=value)
+    assert "value=float32([0.5])" in converter.inspect(graph.bytes()).outline
+
+
+@pytest.mark.parametrize(("indices", "shown"), [([0, 1, 2, 3], "{0..3}"), ([0, 2, 1, 3], "{0,2,1,3}")])
+def test_the_steps_of_an_unrolled_loop_are_shown_once(indices, shown):
+    graph = Graph(4, 8)
+    state = graph.node("Neg", "x")
+    for index in indices:
+        state = graph.node("Tanh", graph.node("Add", graph.node("Gather", "x", np.int64(index)), state))
+    outline = converter.inspect(graph.bytes()).outline
+    assert "repeat 4 times" in outline
+    assert f"Gather(x, {shown})" in outline
 
 
 def test_names_stay_text():
