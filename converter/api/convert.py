@@ -13,7 +13,7 @@ from converter.api.conversion import Conversion
 from converter.api.reporting import Report
 from converter.api.sources import ModelSources, load_all
 from converter.errors import ConfigError, ConversionError, OutputError
-from converter.frameworks import layout_if_named, layout_name, layout_named
+from converter.frameworks import FRAMEWORKS, layout_if_named, layout_name, layout_named
 from converter.mapping.config import Config, ConfigSource, load_config
 from converter.mapping.plan import Plan
 from converter.mapping.planner import make_plan
@@ -127,7 +127,10 @@ def convert(
         if target:
             check_replaceable(shards.old_files(path, False) if path else [], read, may_replace)
             found, text = target.find(models, settings, _as_loaders_see_it(path, writer), layout)
-        plan = _plan_of(found) if found else make_plan(loaded, settings, layout_if_named(settings.layout))
+        if found:
+            plan = _plan_of(found)
+        else:
+            plan = make_plan(loaded, settings, layout_if_named(settings.layout), list(FRAMEWORKS))
         if calibrate is not None and not found:
             from converter.api.calibrating import calibrated_plan
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from converter.checkpoints import Checkpoint, open_checkpoint
 from converter.errors import ConfigError, WeightportError
-from converter.frameworks import layout_if_named
+from converter.frameworks import FRAMEWORKS, layout_if_named
 from converter.mapping.config import Config, load_config
 from converter.mapping.plan import Plan
 from converter.mapping.planner import make_plan
@@ -114,7 +114,7 @@ def from_checkpoint(model: Model, tuned: Tuned) -> Solved:
     def find(source: Model) -> Plan:
         if like:
             return like.find([source], own, None, tuned.insisted_layout).match.plan()
-        return make_plan(source, own, layout_if_named(config.layout))
+        return make_plan(source, own, layout_if_named(config.layout), list(FRAMEWORKS))
 
     plan = find(model)
     tensors = named_tensors(tuned.checkpoint, layout_if_named(plan.layout))

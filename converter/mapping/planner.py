@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from converter.errors import ConfigError, ModelError
@@ -19,8 +20,11 @@ if TYPE_CHECKING:
     from converter.mapping.layout import Layout
 
 
-def make_plan(model: Model, config: Config, layout: Layout | None) -> Plan:
-    """`layout` is the one that the config names. Raises one ConfigError with every problem found."""
+def make_plan(model: Model, config: Config, layout: Layout | None, on_offer: Sequence[str] = ()) -> Plan:
+    """`layout` is the one that the config names, of those `on_offer`.
+
+    Raises one ConfigError with every problem found.
+    """
     if not model.weights and not config.tensors:
         raise ModelError(f"{model.label}: the model has no weights to export")
     problems: list[str] = []
@@ -28,6 +32,7 @@ def make_plan(model: Model, config: Config, layout: Layout | None) -> Plan:
     if config.tensors:
         plan = described_plan(model, config, scope)
     else:
+        _check_layout(config, layout, on_offer)
         plan = _first_plan(model, config, layout, problems)
     if len(model.tensors) > len(model.weights):
         plan.left_out |= {name: "shape constant" for name in model.tensors if name not in model.weights}
@@ -49,14 +54,21 @@ def make_plan(model: Model, config: Config, layout: Layout | None) -> Plan:
     return plan
 
 
+def _check_layout(config: Config, layout: Layout | None, on_offer: Sequence[str]) -> None:
+    is_needed = (
+        config.layers or config.expect or config.fold_batchnorm or config.batchnorm_epsilon is not None
+    )
+    if is_needed and not layout:
+        names = " or ".join(filter(None, [", ".join(on_offer[:-1]), *on_offer[-1:]]))
+        advice = f": add --layout {names}" if names else ""
+        raise ConfigError(f"{config.where}: layers and batch-norm options need a layout{advice}")
+
+
 def _first_plan(model: Model, config: Config, layout: Layout | None, problems: list[str]) -> Plan:
     if layout:
         from converter.mapping.porting import port
 
         return port(model, config, layout, problems)
-    if config.layers or config.expect or config.fold_batchnorm or config.batchnorm_epsilon is not None:
-        wanted = "layers and batch-norm options need a layout"
-        raise ConfigError(f"{config.where}: {wanted}: add --layout with the name of your framework")
     if config.dequantize:
         from converter.mapping.dequantizing import dequantize
 

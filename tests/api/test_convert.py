@@ -134,3 +134,8 @@ def test_progress_rises_to_the_total(suffix, tmp_path, small_blocks):
     )
     assert calls == sorted(calls) and len(calls) > 5
     assert (calls[0], calls[-1]) == ((0, 430), (430, 430))
+
+
+def test_the_layouts_are_listed_when_one_is_needed():
+    with pytest.raises(converter.ConfigError, match=r"add --layout pytorch, keras, flax, flax-linen or mlx$"):
+        converter.convert(small_network(), config={"fold_batchnorm": True}, dry_run=True)
