@@ -36,6 +36,12 @@ class Choice:
         return any(choice.outcome.is_blind for choice in self.before)
 
 
+def _joined(choice: Choice) -> list[Choice]:
+    """The open choices before it whose rivals all lead to it too."""
+    claims = {claim for earlier in choice.before for claim in earlier.outcome.claims}
+    return [c for c in choice.before if len(c.turn.rivals) < 2 or c.turn.rivals <= claims]
+
+
 class Choices:
     def __init__(self, stage: Stage) -> None:
         self.made: list[Choice] = []
@@ -43,11 +49,43 @@ class Choices:
         self._by_turn: dict[Turn, Choice] = {}
         self._by_node: dict[Node, list[Choice]] = {}
         self._open: dict[Var, frozenset[Choice]] = {}
+        self._cleared: set[int] = set()
 
     def conflicts(self, choice: Choice) -> set[Choice]:
         """The choices that may be the cause if this one has no option left."""
         blockers = {self._by_turn[turn] for turn in choice.turn.blockers if turn in self._by_turn}
-        return choice.before | choice.blamed | blockers
+        suspects = {earlier for earlier in choice.before if earlier.turn.number not in self._cleared}
+        return suspects | choice.blamed | blockers
+
+    def clear_of_blame(self, failed: Choice | None) -> None:
+        """Spares the choices that reach the failed site only through values known to be the ONNX model's.
+
+        Those among rivals stay in doubt until a layer has joined them.
+        """
+        self._cleared = set()
+        if failed is None:
+            return
+        firm = {choice.turn.site.data[0] for choice in self.made if choice.outcome.is_firm}
+        joined: set[Choice] = set()
+        if failed.turn.has_firm_input:
+            firm.update(failed.turn.site.data)
+            joined.update(_joined(failed))
+
+        def is_doubtful(var: Var) -> bool:
+            return var.role is Role.ACTIVATION and var not in firm
+
+        doubtful = {
+            var.node for var in upstream(failed.turn.site.node.inputs, is_doubtful) if is_doubtful(var)
+        }
+        self._cleared = {
+            choice.turn.number
+            for choice in self.made
+            if choice.turn.site.node not in doubtful and (choice.closed_at is not None or choice in joined)
+        }
+
+    @property
+    def rest_on_a_guess(self) -> bool:
+        return any(choice.outcome.is_blind and choice.closed_at is None for choice in self.made)
 
     def open_at(self, values: Iterable[Var]) -> set[Choice]:
         found: set[Choice] = set()
@@ -101,8 +139,7 @@ class Choices:
             stage.replay.store(node, outcome.results)
         choice.closes = []
         if outcome.is_confirmed:
-            joined = {claim for earlier in choice.before for claim in earlier.outcome.claims}
-            choice.closes = [c for c in choice.before if len(c.turn.rivals) < 2 or c.turn.rivals <= joined]
+            choice.closes = _joined(choice)
         for earlier in choice.closes:
             earlier.closed_at = node.index
         return choice.closes

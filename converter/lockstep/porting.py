@@ -163,8 +163,9 @@ class Porting:
 
     def _search(self, run: Run, earlier: Filling | None) -> tuple[Filling, Mapping[str, str]]:
         """Raises Stuck."""
-        refusals = []
+        furthest: Stuck | None = None
         for tolerance in _TOLERANCES:
+            hurdle = furthest.number if furthest and furthest.is_certain else math.inf
             for pairing in run.pairings:
                 filling = earlier.copy() if earlier else self._accounts.empty_filling()
                 stage = Stage(run.onnx, Replay(run.tape, filling.array), filling, tolerance)
@@ -175,18 +176,20 @@ class Porting:
                     Explainer(stage, self.live, self.reference.model, pairing, self._constraints).describe,
                     self._progress,
                 )
-                search = Search(stage, self._cells, list(pairing.values()), hooks)
+                search = Search(stage, self._cells, list(pairing.values()), hooks, hurdle)
                 try:
                     search.run()
                 except Stuck as stuck:
-                    refusals.append(stuck)
+                    # A loose tolerance lets a mistake pass for a few layers, which would then get the blame.
+                    if furthest is None or hurdle > stuck.number > furthest.number:
+                        furthest = stuck
                     continue
                 # The outputs may fit by now, if the weights decide their lengths.
                 if run.misfit and (misfit := self._runner.paired(run.feed, run.onnx, run.tape).misfit):
                     raise Stuck(0, list(misfit), False)
                 self._accounts.note(run.onnx.probe, run.tape, search.choices.made, pairing.values())
                 return filling, pairing
-        furthest = max(refusals, key=lambda stuck: stuck.number)
+        assert furthest
         furthest.problems += run.misfit and self._runner.paired(run.feed, run.onnx, run.tape).misfit
         raise furthest
 

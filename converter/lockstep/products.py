@@ -18,6 +18,8 @@ from converter.lockstep.picking import picked
 from converter.lockstep.sites import Family, Site
 from converter.lockstep.spots import Arrangement, Part, Spot
 from converter.lockstep.turn import Claim, Freedom, Option, Outcome, Turn, node_name
+from converter.proof.drift import samples_agree
+from converter.proof.outputs import axis_orders
 from converter.tensor import Array, Entry, steps
 
 
@@ -237,4 +239,7 @@ def _attempt(
         f"it gives the output of {names}" if agrees else f"later values agree with the weight of {names}"
     )
     is_confirmed = agrees and expected.rms > 0
-    return Outcome(pieces, evidence, blueprint.claims(), spot, results or None, is_confirmed, not agrees)
+    is_firm = is_confirmed and samples_agree(stage.probe.array(parts[0].tip), axis_orders(output), tolerance)
+    return Outcome(
+        pieces, evidence, blueprint.claims(), spot, results or None, is_confirmed, not agrees, is_firm=is_firm
+    )

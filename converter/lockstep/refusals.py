@@ -2,37 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 
-from converter.graph import Op
 from converter.graph.op_types import RECURRENT_OPS
 from converter.layers import Layer, find_layers
+from converter.layers.layer import RECURRENT
 from converter.lockstep.choices import Choice
 from converter.lockstep.constraints import Constraints
 from converter.lockstep.replay import ReplayError
-from converter.lockstep.sites import Family, Site, sites_of
-from converter.lockstep.tape import REARRANGING, Kind, Node, Role, Tape, Var, before, parameters_of, upstream
+from converter.lockstep.sites import Family, Site
+from converter.lockstep.tape import REARRANGING, Node, Role, Var, before, parameters_of, upstream
 from converter.lockstep.turn import Stage, Turn, node_name
+from converter.lockstep.wording import CHECK_CELL, contrast, shapes, step
+from converter.proof.drift import differs
 from converter.proof.live import LiveModel
 from converter.proof.settings import differences
 from converter.reader import Model
 from converter.text import collapsed
 
 _FARTHEST = 200
-_MOST_STEPS_SHOWN = 8
 _FEWEST_RATIOS = 8
-_SETTINGS = (
-    *("kernel_shape", "strides", "pads", "auto_pad", "ceil_mode", "count_include_pad"),
-    *("hidden_size", "direction"),
-)
-_CHECK_RECURRENT = (
-    "check the kind of cell, its size and direction, the number of layers, and which axis is the batch"
-)
-_CHECK = "check the sizes, bias, activation, padding, pooling, scaling and epsilon there"
 
 
 class Explainer:
@@ -93,13 +86,14 @@ class Explainer:
     def _closest(self, turn: Turn) -> Site | None:
         """Of its kind, and if possible of its size: the nearest, or else the first that is not taken."""
         stage, site = self._stage, turn.site
-        every = (each for sites in stage.onnx.sites.values() for each in sites)
+        every = [each for sites in stage.onnx.sites.values() for each in sites]
         nearby = stage.onnx.tables if site.family is Family.LOOKUP else turn.nearby
-        for pool in (nearby, every):
+        pools: list[Iterable[Site]] = [nearby, every]
+        if (module := self._live.survey.modules.get(self._path(turn.key))) and module.kind in RECURRENT:
+            pools[:0] = ([s for s in pool if s.family is Family.RECURRENT] for pool in (nearby, every))
+        for pool in pools:
             alike = [s for s in pool if s.node.is_layer == site.node.is_layer or s.node.name in RECURRENT_OPS]
-            ranked = sorted(
-                alike, key=lambda s: (bool(stage.claims.get(s)), s.weight.size != site.weight.size)
-            )
+            ranked = sorted(alike, key=lambda s: (self._is_taken(s), s.weight.size != site.weight.size))
             if ranked:
                 return ranked[0]
         return None
@@ -109,26 +103,46 @@ class Explainer:
         if self._constraints.holds(turn.key):
             yield "the config pairs it with weights that do not give the ONNX model's values here"
         yield from turn.remarks
-        if closest:
-            yield from self._settings(turn, closest)
+        for cause in self._settings(turn, closest) if closest else ():
+            # With another width too, it is more likely another layer than a wrong setting.
+            if closest and site.node.axes and closest.node.axes and closest.rows != site.rows:
+                yield f"{cause}; {shapes(site, closest)}; check the number of blocks before it"
+            yield cause
         if closest and closest.node.name in RECURRENT_OPS:
+            if closest not in turn.nearby and turn.spot.is_exact and self._is_taken(closest):
+                yield "your model has more recurrent layers than the ONNX model"
             # A cell that is spelled out begins with its first state, which the inputs do not reach.
             if closest not in turn.direct and any(var.role is Role.ACTIVATION for var in site.data):
                 yield from self._parting(site.data, closest.data)
-            yield f"the ONNX model applies {_step(closest.node)} here; {_CHECK_RECURRENT}"
+            yield f"the ONNX model applies {step(closest.node, self._stage.probe.tape)} here; {CHECK_CELL}"
         if len(turn.free) > 2 or (turn.free and all(var.role is not Role.ACTIVATION for var in site.data)):
             names = ", ".join(collapsed([var.key for var in turn.free]))
             yield f"the exporter kept only what is computed from {names}; export without constant folding"
+        yield from self._narrower(doubtful)
         if closest and closest.weight.size != site.weight.size and closest in turn.direct:
-            ours, theirs = (
-                list(each.kernel_shape if each.node.axes else each.weight.shape) for each in (site, closest)
-            )
-            yield f"its weight has the shape {ours}, and the node's has {theirs}"
+            yield shapes(site, closest)
         yield from self._earlier_settings(doubtful)
+        if turn.spot.is_exact and site.data and not site.node.is_layer and closest not in turn.nearby:
+            yield from self._contrast([site.node], _readers(turn.spot.values), site.data)
         yield from self._parting(site.data, closest.data if closest else [])
-        if closest and self._stage.claims.get(closest):
+        if not closest or self._is_taken(closest):
             yield "your model has a layer more than the ONNX model here"
-        yield "it gets the node's input, but gives another output; check its padding, stride and dilation"
+        elif closest.node.name.startswith("Conv"):
+            yield "it gets the node's input, but gives another output; check its padding, stride and dilation"
+        yield "it gets the node's input, perhaps in another order, but gives another output"
+
+    def _narrower(self, doubtful: Sequence[Choice]) -> Iterator[str]:
+        """A layer may pass as a part of a fused one, whose other rows then find no taker."""
+        for choice in doubtful:
+            ours = choice.turn.site
+            for theirs, rows in choice.outcome.claims if ours.family is Family.PRODUCT else ():
+                if rows and theirs.family is Family.PRODUCT:
+                    taken = sum(len(claim.rows or ()) for claim, _ in self._stage.claims[theirs])
+                    if taken == len(rows) < theirs.rows and not _has_siblings(ours):
+                        yield f"{self._place(choice, theirs)}, {shapes(ours, theirs)}"
+
+    def _place(self, choice: Choice, theirs: Site) -> str:
+        return f"in {self._path(choice.turn.key)!r} (ONNX node {node_name(theirs)})"
 
     @cached_property
     def _layers(self) -> dict[object, Layer]:
@@ -160,13 +174,22 @@ class Explainer:
         for choice in doubtful:
             for claim in choice.outcome.claims[:1]:
                 if not choice.outcome.is_confirmed:
-                    where = f"in {self._path(choice.turn.key)!r} (ONNX node {node_name(claim.site)})"
+                    where = self._place(choice, claim.site)
                     yield from (f"{where}, {cause}" for cause in self._settings(choice.turn, claim.site))
 
     def _twins(self, var: Var) -> list[Var]:
+        """A fingerprint hardly sees a shift by one pixel, so the sorted values must agree too."""
+        stage = self._stage
         with suppress(ReplayError):
-            return self._stage.locator.twins(var) if var.role is Role.ACTIVATION else []
+            if found := stage.locator.twins(var) if var.role is Role.ACTIVATION else []:
+                ours, tolerance = np.sort(stage.replay.array(var), None), stage.locator.tolerance
+                return [v for v in found if not differs(np.sort(stage.probe.array(v), None), ours, tolerance)]
         return []
+
+    def _is_taken(self, site: Site) -> bool:
+        """One site of a recurrent layer stands for all of them."""
+        sites = self._stage.onnx.sites[site.node] if site.node.name in RECURRENT_OPS else [site]
+        return any(map(self._stage.claims.get, sites))
 
     def _parting(self, ours: Sequence[Var], theirs: Sequence[Var]) -> Iterator[str]:
         """What each model does between the last value that both have, and these."""
@@ -185,15 +208,12 @@ class Explainer:
             return var.role is Role.ACTIVATION and var not in twins and var.depth >= depth
 
         others = [var.node for var in upstream(theirs, is_theirs_alone) if var.node and is_theirs_alone(var)]
-        ours_does, theirs_does = _steps(own, self._stage.replay.tape), _steps(others, self._stage.probe.tape)
-        if not ours_does and not theirs_does:
-            return
-        first = min(own, key=lambda node: node.index).inputs if own else ours
-        last = next(self._layers_before(first), None)
-        place = f"after {last!r}" if last else "before the first layer"
-        applied = f"the ONNX model applies {_listed(theirs_does)}, and yours applies {_listed(ours_does)}"
-        check = _CHECK_RECURRENT if any(node.name in RECURRENT_OPS for node in others) else _CHECK
-        yield f"{place}, {applied}; {check}"
+        yield from self._contrast(own, others, min(own, key=lambda node: node.index).inputs if own else ours)
+
+    def _contrast(self, ours: Sequence[Node], theirs: Sequence[Node], start: Sequence[Var]) -> Iterator[str]:
+        if applied := contrast(ours, self._stage.replay.tape, theirs, self._stage.probe.tape):
+            last = next(self._layers_before(start), None)
+            yield f"{f'after {last!r}' if last else 'before the first layer'}, {applied}"
 
     def _layers_before(self, values: Sequence[Var]) -> Iterator[str]:
         nodes = [var.node for var in upstream(values, lambda v: v.role is Role.ACTIVATION) if var.node]
@@ -207,31 +227,18 @@ class Explainer:
             yield from (self._path(key) for key in keys if key)
 
 
-def _step(node: Node) -> str:
-    """With what tells it from another operation of its name, where that is a usual mistake."""
-    site = next(sites_of(node), None)
-    if site and site.family is Family.PRODUCT and node.axes:
-        return f"{node.name} (weight {list(site.kernel_shape)})"
-    if site and site.family is Family.SHIFT:
-        return f"{node.name} (a bias)"
-    has_settings = node.name.endswith("Pool") or node.name in RECURRENT_OPS
-    stated = node.origin.attributes if has_settings and isinstance(node.origin, Op) else {}
-    shown = [
-        f"{name}={list(value) if isinstance(value, tuple) else value}"
-        for name in _SETTINGS
-        if (value := stated.get(name)) and value != "NOTSET"
-    ]
-    return f"{node.name} ({', '.join(shown)})" if shown else node.name
+def _readers(values: Iterable[Var]) -> list[Node]:
+    """The operations that take one of the values, rearranged at most."""
+    waiting, found = list(values), []
+    while waiting:
+        for node in waiting.pop().readers:
+            if node.kind in REARRANGING:
+                waiting += node.outputs
+            else:
+                found.append(node)
+    return found
 
 
-def _steps(nodes: Sequence[Node], tape: Tape) -> list[str]:
-    """Those that do more than move a value, or return it."""
-    ordered = sorted(set(nodes) - {var.node for var in tape.outputs.values()}, key=lambda node: node.index)
-    return list(
-        dict.fromkeys(_step(node) for node in ordered if node.kind not in (*REARRANGING, Kind.BROADCAST))
-    )
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = " and more" if names[_MOST_STEPS_SHOWN:] else ""
-    return ", ".join(names[:_MOST_STEPS_SHOWN]) + more or "nothing"
+def _has_siblings(site: Site) -> bool:
+    """Whether other layers read its input, and so may take the other rows of a fused one."""
+    return sum(node.is_layer for node in _readers([before(site.data[0], REARRANGING)])) > 1

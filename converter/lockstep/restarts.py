@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -61,9 +61,28 @@ def _is_unstable(stage: Stage, end: Var) -> bool:
     ]
     if len(behind) > _MOST_STEPS or not all(stage.locator.spot(var).is_exact for var in starts):
         return False
+    return _magnifies(stage, starts, end, is_weightless)
+
+
+def magnifies_rounding(stage: Stage, ends: Sequence[Var]) -> bool:
+    """Whether the steps to these values, from the last ones that the ONNX model has too, magnify a nudge."""
+
+    def is_own(var: Var) -> bool:
+        return var.role is Role.ACTIVATION and var.node is not None and not stage.locator.spot(var).is_exact
+
+    with suppress(ReplayError):
+        for end in (var for var in ends if var.is_float and is_own(var)):
+            behind = upstream([end], is_own)
+            starts = [v for v in behind if v.role is Role.ACTIVATION and v.is_float and not is_own(v)]
+            if _magnifies(stage, starts, end, is_own):
+                return True
+    return False
+
+
+def _magnifies(stage: Stage, starts: Sequence[Var], end: Var, is_between: Callable[[Var], bool]) -> bool:
     random, replay = np.random.default_rng(0), stage.replay
     nudged = {
         var: np.asarray(replay.array(var) * random.uniform(1 - _NUDGE, 1 + _NUDGE, var.shape), np.float32)
         for var in starts
     }
-    return differs(replay.array(end), replay.evaluate(end, nudged, is_weightless), _NUDGE * _GAIN)
+    return differs(replay.array(end), replay.evaluate(end, nudged, is_between), _NUDGE * _GAIN)

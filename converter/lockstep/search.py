@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import chain
@@ -13,7 +14,7 @@ from converter.lockstep.filling import Pieces
 from converter.lockstep.lookups import lookup_options
 from converter.lockstep.products import product_options
 from converter.lockstep.replay import ReplayError
-from converter.lockstep.restarts import restart
+from converter.lockstep.restarts import magnifies_rounding, restart
 from converter.lockstep.sites import Family, Site, sites_of
 from converter.lockstep.tape import Kind, Node, Role, Tape, feeding
 from converter.lockstep.turn import Freedom, Option, Outcome, Stage, Turn
@@ -40,17 +41,29 @@ class Hooks(NamedTuple):
 
 
 class Stuck(Exception):
-    """`problems` describe the furthest point that the search came to."""
+    """`problems` describe the furthest point that the search came to, which is the stop `number`.
 
-    def __init__(self, number: int, problems: list[str], is_cut_short: bool) -> None:
+    Unless the steps before it magnify rounding, that point `is_certain`: the models do part there.
+    """
+
+    def __init__(
+        self, number: int, problems: list[str], is_cut_short: bool, is_certain: bool = False
+    ) -> None:
         super().__init__(*problems)
         self.number, self.problems, self.is_cut_short = number, problems, is_cut_short
+        self.is_certain = is_certain
 
 
 class Search:
-    """`places` are the outputs that must agree. Sites that feed none of them are passed over."""
+    """`places` are the outputs that must agree. Sites that feed none of them are passed over.
 
-    def __init__(self, stage: Stage, cells: Cells, places: Sequence[str], hooks: Hooks) -> None:
+    `hurdle` is the stop at which the models are certain to part, if only by a little.
+    """
+
+    def __init__(
+        self, stage: Stage, cells: Cells, places: Sequence[str], hooks: Hooks, hurdle: float = math.inf
+    ) -> None:
+        self._hurdle, self._is_certain = hurdle, False
         self.choices = Choices(stage)
         self._stage, self._cells, self._places, self._hooks = stage, cells, places, hooks
         self._tape = stage.replay.tape
@@ -81,7 +94,7 @@ class Search:
             elif self._stage.filling.free(stop.weight):
                 choice = self._begin(stop, number)
                 if not self._advance(choice):
-                    number = self._retreat(number, choice.turn, self.choices.conflicts(choice))
+                    number = self._retreat(number, choice, self.choices.conflicts(choice))
             number += 1
 
     def _node_of(self, stop: Site | Node | str) -> Node:
@@ -149,7 +162,8 @@ class Search:
         family, filling = turn.site.family, self._stage.filling
         cells = list(self._cells.options(turn))
         yield from cells
-        if cells and not turn.freedom:
+        # An operation that is a whole recurrent layer has no other way to take the weights.
+        if cells and (not turn.freedom or family is Family.OTHER):
             return
         is_layer = family in _LAYER_OPTIONS
         yield from _LAYER_OPTIONS.get(family, vector_options)(turn)
@@ -190,13 +204,20 @@ class Search:
         self._is_cut_short = True
         return False
 
-    def _retreat(self, number: int, failed: Turn | str, conflicts: set[Choice]) -> int:
+    def _retreat(self, number: int, failed: Choice | str, conflicts: set[Choice]) -> int:
         """Changes the latest choice that the failure may be due to. Gives the last stop that stands."""
         conflicts = self._within_tail(conflicts)
         is_after_guess = any(choice.outcome.is_blind for choice in conflicts)
         if number > self._furthest and not (is_after_guess and self._problems):
             self._furthest, self._level, self._tries, self._is_cut_short = number, 0, 0, False
-            self._problems = self._hooks.describe(failed, sorted(conflicts, key=_number))
+            turn = failed.turn if isinstance(failed, Choice) else failed
+            if not (self._problems and self.choices.rest_on_a_guess):
+                self._problems = self._hooks.describe(turn, sorted(conflicts, key=_number))
+                ends = self._node_of(self._stops[number]).inputs
+                self._is_certain = not magnifies_rounding(self._stage, ends)
+            self.choices.clear_of_blame(None if isinstance(failed, str) else failed)
+            if isinstance(failed, Choice):
+                conflicts = self._within_tail(self.choices.conflicts(failed))
             self._suspects, self._earliest_changed = {number}, number
         if number == self._furthest:
             self._suspects |= set(map(_number, conflicts))
@@ -208,8 +229,8 @@ class Search:
             if self._advance(latest):
                 return latest.turn.number
             conflicts, number = self._within_tail(self.choices.conflicts(latest)), latest.turn.number
-        if self._level == len(_LEVELS):
-            raise Stuck(self._furthest, self._problems, self._is_cut_short)
+        if self._level == len(_LEVELS) or self._furthest >= self._hurdle:
+            raise Stuck(self._furthest, self._problems, self._is_cut_short, self._is_certain)
         for suspect in self._suspects:
             self._freedom[suspect] = _LEVELS[self._level]
         self._freedom[self._furthest] |= Freedom.KERNELS

@@ -108,9 +108,18 @@ class Node:
 
 
 class Tape:
-    """`native` and `numpy` turn arrays into the values that nodes take, and back. Floats are float32."""
+    """`native` and `numpy` turn arrays into the values that nodes take, and back. Floats are float32.
 
-    def __init__(self, native: Callable[[Array], Any], numpy: Callable[[Any], Array]) -> None:
+    `public_name` turns a node's name into the one by which the framework's users know that operation.
+    """
+
+    def __init__(
+        self,
+        native: Callable[[Array], Any],
+        numpy: Callable[[Any], Array],
+        public_name: Callable[[str], str] = str,
+    ) -> None:
+        self.public_name = public_name
         self.native = native
         self.numpy = numpy
         self.nodes: list[Node] = []

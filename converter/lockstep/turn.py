@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import suppress
 from enum import Flag, auto
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from converter.lockstep.filling import Filling, Pieces
 from converter.lockstep.inversion import Needed, Solver
-from converter.lockstep.replay import Replay
-from converter.lockstep.sites import Site
+from converter.lockstep.replay import Replay, ReplayError
+from converter.lockstep.sites import Family, Site
 from converter.lockstep.spots import Locator, SiteMap, Spot, merged
 from converter.lockstep.tape import Var
-from converter.tensor import Entry
+from converter.proof.drift import samples_agree
+from converter.tensor import Array, Entry
 
 
 class Freedom(Flag):
@@ -37,7 +41,10 @@ class Claim(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """`results` are the node's outputs, if they were computed. A confirmed outcome gave the ONNX node's."""
+    """`results` are the node's outputs, if they were computed. A confirmed outcome gave the ONNX node's.
+
+    It `is_firm` if it gave them element by element, which a fingerprint can seem to do by chance.
+    """
 
     pieces: Pieces
     evidence: str
@@ -48,6 +55,7 @@ class Outcome(NamedTuple):
     is_blind: bool = False
     rotation: Hashable = None
     is_far_fetched: bool = False
+    is_firm: bool = False
 
 
 class Option(NamedTuple):
@@ -103,6 +111,24 @@ class Turn:
         onnx = self.stage.onnx
         return list(dict.fromkeys([*self.direct, *(onnx.nearby(self.spot.values) or onnx.rootless)]))
 
+    @cached_property
+    def has_firm_input(self) -> bool:
+        """Whether it gets the very input of an ONNX layer. A vector may yet belong before that value."""
+        data = self.site.data
+        if len(data) != 1 or self.site.family in (Family.SHIFT, Family.SCALE):
+            return False
+        with suppress(ReplayError):
+            ours, probe = _features_last(self.site, self.stage.replay.array(data[0])), self.stage.probe
+            layers = (s for s in self.direct if s.node.is_layer and s.data and probe.has_array(s.data[0]))
+            for theirs in (_features_last(site, probe.array(site.data[0])) for site in layers):
+                # The batch of a recurrent layer may come first or second.
+                views = [ours] if self.site.node.axes or ours.ndim != 3 else [ours, ours.swapaxes(0, 1)]
+                if ours.shape[-1:] == theirs.shape[-1:] and samples_agree(
+                    theirs, views, self.stage.locator.tolerance
+                ):
+                    return True
+        return False
+
     def is_available(self, claim: Claim) -> bool:
         takers = {turn for other, turn in self.stage.claims.get(claim.site, ()) if claim.overlaps(other)}
         self.blockers |= takers
@@ -128,6 +154,11 @@ class Turn:
         factors = probe.factors.get(sources[0], ()) if sources else ()
         stored = [] if weight.key else [stored for var in sources for stored in probe.stored(var)]
         return self.stage.solver.solve(weight, Needed(entry, stored, factors))
+
+
+def _features_last(site: Site, data: Array) -> Array:
+    summed = site.node.axes[1 - site.position].summed if site.node.axes else ()
+    return np.moveaxis(data, summed, range(-len(summed), 0))
 
 
 def node_name(site: Site) -> str:

@@ -115,7 +115,11 @@ def guesses(turn: Turn, offers: Sequence[Site], tier: str = "guessed") -> Iterat
     every = turn.stage.solver.assignments(turn.free, stored)
     if len(turn.free) == 1:
         (var,) = turn.free
-        repeated = (form for entry in stored if entry.tensor.size > 1 for form in spreads(entry, var.shape))
+        # A recurrent layer's gates, repeated, are never those of a wider one.
+        spreadable = (
+            e for e in stored if e.tensor.size > 1 and owners[e.sources][1].family is not Family.RECURRENT
+        )
+        repeated = (form for entry in spreadable for form in spreads(entry, var.shape))
         every = chain(every, ({var.key: Piece(form)} for form in repeated))
     for at, pieces in enumerate(islice(every, _MOST_OFFERS)):
         used = [owners[piece.entry.sources][1] for piece in pieces.values() if piece.entry.sources in owners]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -40,6 +41,15 @@ def in_order_of(wanted: Array, got: Array) -> Array | None:
     shares = [(float(nearness(sample, sample_of(view))), view) for view in axis_orders(got)]
     share, view = max(shares, key=lambda pair: pair[0])
     return view if share >= LEAST_NEARNESS else None
+
+
+def samples_agree(wanted: Array, views: Sequence[Array], tolerance: float) -> bool:
+    """Whether one of the views of an array has the same elements, at a sample of places."""
+    if views[0].size != wanted.size or not wanted.size:
+        return False
+    sample = sample_of(wanted)
+    allowed = tolerance * np.abs(sample).max()
+    return any(np.abs(sample - sample_of(view)).max() < allowed for view in views)
 
 
 def differs(wanted: Array, got: Array, tolerance: float) -> bool:

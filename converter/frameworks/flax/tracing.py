@@ -27,6 +27,20 @@ _KINDS = kinds_by_name(
         Kind.MOVE: "slice dynamic_slice split concatenate stack unstack rev pad tile",
     }
 )
+_PUBLIC_NAMES = {
+    "dot_general": "matmul",
+    "conv_general_dilated": "conv",
+    "reduce_window_max": "max_pool",
+    "reduce_window_sum": "avg_pool",
+    "reduce_sum": "sum",
+    "reduce_max": "max",
+    "max": "maximum (as in relu)",
+    "logistic": "sigmoid",
+    "select_n": "where",
+    "integer_pow": "power",
+    "rev": "flip",
+    "add_any": "add",
+}
 _CALLS = {
     "jit",
     "pjit",
@@ -49,7 +63,7 @@ class Tracer:
         self._live = live
 
     def trace(self, inputs: Mapping[str, Array]) -> Tape:
-        live, tape = self._live, Tape(jnp.asarray, np.asarray)
+        live, tape = self._live, Tape(jnp.asarray, np.asarray, lambda name: _PUBLIC_NAMES.get(name, name))
         slots = {key: each.slot for key, each in live.survey.parameters.items() if each.slot.dtype.is_float}
         # Flags and rates stay plain values, so that the model's code may branch on them.
         settings = {

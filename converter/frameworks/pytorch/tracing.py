@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -35,6 +36,24 @@ _KINDS = kinds_by_name(
         Kind.MOVE: "slice select split split_with_sizes unsafe_split unbind cat stack flip roll repeat",
     }
 )
+_KERNEL_WORDS = re.compile(r"^(native|mkldnn|cudnn|miopen|fused|safe|unsafe)_|_(with_indices|kernel)$")
+# By how the dispatcher's name begins.
+_PUBLIC_NAMES = {
+    "rnn_layer": "LSTM",
+    "rnn": "a recurrent layer",
+    "convolution": "conv",
+    "scaled_dot_product": "scaled_dot_product_attention",
+    "constant_pad": "pad",
+    "reflection_pad": "pad (reflect)",
+    "replication_pad": "pad (replicate)",
+    "upsample_nearest": "interpolate (nearest)",
+    "upsample_bilinear": "interpolate (bilinear)",
+    "upsample_bicubic": "interpolate (bicubic)",
+    "upsample_linear": "interpolate (linear)",
+    "split_with_sizes": "split",
+    "linalg_vector_norm": "norm",
+    **dict.fromkeys(["mm", "bmm", "mv"], "matmul"),
+}
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 # These take only a shape and a type from their argument.
 _SHAPE_READERS = {f"{name}_like" for name in ("zeros", "ones", "empty", "full", "rand", "randn")} | {
@@ -61,6 +80,11 @@ def record(live: LiveModel, inputs: Mapping[str, Array], parameters: Mapping[str
         return _record(live, inputs, parameters, is_hollow=False)
 
 
+def _public_name(name: str) -> str:
+    plain = _KERNEL_WORDS.sub("", name.strip("_"))
+    return next((public for start, public in _PUBLIC_NAMES.items() if plain.startswith(start)), plain)
+
+
 class _ValuesMatter(BaseException):
     """Passes through the model's own handlers."""
 
@@ -73,7 +97,8 @@ def _record(
     def native(array: Array) -> Any:
         return torch.from_numpy(np.require(array, requirements=["C", "A", "W"])).to(device)
 
-    recorder = AliasingRecorder(Tape(native, lambda tensor: _widened(tensor).numpy(force=True)), _widened)
+    tape = Tape(native, lambda tensor: _widened(tensor).numpy(force=True), _public_name)
+    recorder = AliasingRecorder(tape, _widened)
     tensors = live.to_tensors(inputs)
     recorder.start(parameters, tensors.values())
     mode = _Recording(recorder, is_hollow)
