@@ -11,6 +11,8 @@ from converter.frameworks import generated_layouts, layout_name
 from converter.mapping.config import spelling
 from converter.text import byte_size, counted, printable
 
+_MOST_INPUTS = 3
+
 EXAMPLE = """example:
   weightport generate model.onnx --layout pytorch -o generated
   python -c 'from generated import model; print(model.load())'
@@ -65,7 +67,8 @@ def _summary(result: Generation) -> list[str]:
     if not result.proved:
         return [*summary, "Unproved: the model was not run."]
     runs = (
-        ", ".join(f"{name} {list(shape)}" for name, shape in [*each.items()][:3])
+        ", ".join(f"{name} {list(shape)}" for name, shape in [*each.items()][:_MOST_INPUTS])
+        + f" and {len(each) - _MOST_INPUTS} more" * (len(each) > _MOST_INPUTS)
         for each in result.proved_shapes
     )
     return [

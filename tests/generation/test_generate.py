@@ -128,3 +128,11 @@ def test_a_wrong_number_of_operands_is_refused(op, count, cause, on_numbers, tmp
     model = g.model(getattr(g, op)(*[operand] * count or [operand, "", operand]))
     with pytest.raises(converter.ConversionError, match=f"'{op}'.*{cause}"):
         generated(model, tmp_path, "pytorch", proof=False)
+
+
+def test_the_summary_counts_the_inputs_that_it_does_not_list(tmp_path, capsys):
+    graph = Graph()
+    total = graph.Sum(*(graph.input(name, [2, 3]) for name in "abcde"))
+    (path := tmp_path / "m.onnx").write_bytes(graph.model(graph.MatMul(total, np.eye(3))).SerializeToString())
+    assert main(["generate", str(path), "--layout", "pytorch", "-o", str(tmp_path / "out")]) == 0
+    assert "c [2, 3] and 2 more" in capsys.readouterr().out
