@@ -30,12 +30,16 @@ _LENGTH_NAME = re.compile(r"seq|len|time|frame|token|step|sample")
 
 
 class Sizes(NamedTuple):
-    """`later_length` is that of the tokens after a cache, or else of every sequence but the first."""
+    """`later_length` is that of the tokens after a cache, or else of every sequence but the first.
+
+    `items` is the size of an open first axis that is not called a batch.
+    """
 
     length: int = _LENGTHS[0]
     side: int = _SIDES[0]
     past: int = 0
     later_length: int | None = None
+    items: int = 1
 
 
 def sizes_to_try(reference: Reference) -> Iterator[Sizes]:
@@ -49,6 +53,8 @@ def sizes_to_try(reference: Reference) -> Iterator[Sizes]:
     for length, side in zip_longest(hinted, _hinted_sides(reference, hinted, stride)):
         yield Sizes(length or usual, side or _SIDES[0])
     yield cached
+    # The first axis may count the nodes of a graph, which other inputs pick from.
+    yield Sizes(usual, items=_LENGTHS[0])
     for length, side in zip_longest(_LENGTHS, _SIDES):
         yield Sizes(length or usual, side)
     for first in hinted[:3]:
@@ -113,6 +119,8 @@ def shapes_for(reference: Reference, known: Mapping[str, Shape], sizes: Sizes) -
         for axis, dim in enumerate(value.shape):
             meaning = _meaning(value, role, axis)
             size = widths.get(axis, 3 if meaning == "channels" else usual.get(meaning, 1))
+            if meaning == "batch" and not axis and "batch" not in stated and "batch" not in str(dim).lower():
+                size = widths.get(axis, sizes.items)
             if meaning == "length" and not is_fixed(dim) and axis not in widths:
                 size = sizes.length if "encoder" in value.name else size
                 first_length = first_length or dim

@@ -156,3 +156,9 @@ def test_an_inputs_channels_are_followed_to_the_first_conv(shape, steps, axis):
     )
     role = reference_of(source).roles["x"]
     assert (role.channel_axis, role.widths) == (axis, ((axis, 5),) if axis else ())
+
+
+def test_a_first_axis_that_is_no_batch_is_also_tried_longer():
+    source = taking(nodes=("FLOAT", ["num_nodes", 4]), scale=("FLOAT", ["batch", 1]))
+    tried = {(len(feed.onnx["nodes"]), len(feed.onnx["scale"])) for feed in feeds(source)}
+    assert tried == {(1, 1), (8, 1)}
