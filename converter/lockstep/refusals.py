@@ -120,8 +120,12 @@ class Explainer:
             yield f"the exporter kept only what is computed from {names}; export without constant folding"
         yield from self._narrower(doubtful)
         if closest and closest.weight.size != site.weight.size and closest in turn.direct:
-            yield shapes(site, closest)
+            is_other_layer = site.node.is_layer and closest.node.is_layer and site.data[0].depth
+            yield shapes(site, closest) + "; check its size, and the number of blocks before it" * bool(
+                is_other_layer
+            )
         yield from self._earlier_settings(doubtful)
+        yield from self._misfed_cells(doubtful)
         if turn.spot.is_exact and site.data and not site.node.is_layer and closest not in turn.nearby:
             yield from self._contrast([site.node], _readers(turn.spot.values), site.data)
         yield from self._parting(site.data, closest.data if closest else [])
@@ -140,6 +144,20 @@ class Explainer:
                     taken = sum(len(claim.rows or ()) for claim, _ in self._stage.claims[theirs])
                     if taken == len(rows) < theirs.rows and not _has_siblings(ours):
                         yield f"{self._place(choice, theirs)}, {shapes(ours, theirs)}"
+
+    def _misfed_cells(self, doubtful: Sequence[Choice]) -> Iterator[str]:
+        """Nothing confirms a recurrent layer, so a mistake before it shows only later."""
+        takers: dict[Site, list[Choice]] = {}
+        for choice in doubtful:
+            for claim in choice.outcome.claims:
+                if claim.site.family is Family.RECURRENT and claim.site in choice.turn.direct:
+                    takers.setdefault(claim.site, []).append(choice)
+        for theirs, choices in takers.items():
+            # A backward cell may be handed its input reversed.
+            is_forward = theirs.node.origin.attributes.get("direction") != "reverse"
+            if is_forward and not any(choice.turn.has_firm_input for choice in choices):
+                where = self._place(choices[0], theirs)
+                yield f"{where}, the input is in another order; check the flips, joins and reshapes before it"
 
     def _place(self, choice: Choice, theirs: Site) -> str:
         return f"in {self._path(choice.turn.key)!r} (ONNX node {node_name(theirs)})"

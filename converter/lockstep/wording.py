@@ -12,6 +12,7 @@ from converter.lockstep.tape import REARRANGING, Kind, Node, Tape
 CHECK_CELL = (
     "check the kind of cell, its size and direction, the number of layers, and which axis is the batch"
 )
+_CHECK_HEADS = "check the number of heads, the scale and the mask of your attention"
 _MOST_STEPS_SHOWN = 8
 _SETTINGS = (
     *("kernel_shape", "strides", "pads", "auto_pad", "ceil_mode", "count_include_pad"),
@@ -33,8 +34,13 @@ def contrast(ours: Sequence[Node], our_tape: Tape, theirs: Sequence[Node], their
     text = (
         f"the ONNX model applies {_listed(theirs, their_tape)}, and yours applies {_listed(ours, our_tape)}"
     )
-    advice = _ADVICE.get(theirs[0].name) if ours and theirs else None
+    advice = ours and theirs and (_ADVICE.get(theirs[0].name) or (_is_attention(theirs) and _CHECK_HEADS))
     return f"{text}; {advice}" if advice else text
+
+
+def _is_attention(nodes: Sequence[Node]) -> bool:
+    products = [node for node in nodes if node.kind is Kind.PRODUCT]
+    return bool(products) and not products[0].is_layer and any(node.name == "Softmax" for node in nodes)
 
 
 def shapes(ours: Site, theirs: Site) -> str:

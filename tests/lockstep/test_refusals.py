@@ -55,6 +55,31 @@ def test_recurrent_mistakes_are_told_in_the_user_s_words():
     export.refuses(Tagger(batch_first=False), "yours applies LSTM.*which axis is the batch")
 
 
+def test_a_missing_flip_is_found_before_the_next_recurrent_layer():
+    class Stack(nn.Module):
+        def __init__(self, flips):
+            super().__init__()
+            self.first, self.second, self.out, self.flips = (
+                nn.LSTM(6, 5),
+                nn.LSTM(5, 5),
+                nn.Linear(5, 3),
+                flips,
+            )
+
+        def forward(self, x):
+            x = self.first(x)[0]
+            return self.out(self.second(x.flip(0) if self.flips else x)[0])
+
+    Export(Stack(True), (7, 1, 6)).refuses(Stack(False), "in 'second'.*another order|after 'first'.*Slice")
+
+
+def test_another_number_of_heads_is_suspected():
+    def net(heads):
+        return nn.Sequential(nn.TransformerEncoderLayer(8, heads, 16, batch_first=True))
+
+    Export(net(2), (1, 5, 8)).refuses(net(4), "'0.self_attn.out_proj'.*number of heads")
+
+
 def test_a_narrower_layer_is_blamed_and_not_the_next():
     def net(width):
         return nn.Sequential(nn.Linear(6, width), nn.Tanh(), nn.Linear(width, 3))

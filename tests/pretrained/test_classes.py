@@ -168,7 +168,7 @@ def test_a_config_of_another_model_is_refused(tmp_path):
     model, file = exports.bert(tmp_path)
     model.config.hidden_act = "relu"
     model.config.save_pretrained(tmp_path)
-    with pytest.raises(converter.MatchError, match=r"BertForMaskedLM: .*activation"):
+    with pytest.raises(converter.MatchError, match=r"BertForMaskedLM: .*applies Gelu.*applies relu"):
         converter.convert(file, tmp_path / "out", like=tmp_path)
     assert not (tmp_path / "out").exists()
 
