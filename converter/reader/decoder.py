@@ -97,7 +97,8 @@ class Decoder:
         for _, start, stop in run:
             is_short = stop - start <= _HEAD_BYTES
             head = data[start : stop if is_short else start + _HEAD_BYTES]
-            letters, inputs, outputs, name, at = head.decode("latin-1"), (), (), "", 0
+            letters, name, at = head.decode("latin-1"), "", 0
+            inputs = outputs = ()
             try:
                 while head[at] == _INPUT:
                     inputs += (letters[at + 2 : (at := at + 2 + head[at + 1])],)

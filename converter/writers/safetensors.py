@@ -45,28 +45,27 @@ class SafetensorsWriter(Writer):
         if len({tensor.dtype.itemsize for tensor in tensors.values()}) > 1:
             tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].dtype.itemsize))
         metadata = json.dumps(dict(contents.metadata), separators=(",", ":"), ensure_ascii=False)
-        entries = [f'"{METADATA_KEY}":{metadata}']
+        entries = [f'{{"{METADATA_KEY}":{metadata}']
         end, start, form, shape, dtype = 0, "0", "", None, None
         for name, tensor in tensors.items():
             if tensor.shape is not shape or tensor.dtype is not dtype:
                 shape, dtype = tensor.shape, tensor.dtype
-                form = _form(dtype.name, shape)
-            end += tensor.size * tensor.dtype.itemsize
-            entries.append(
-                f'{encode_basestring(name)}:{{{form},"data_offsets":[{start},{(start := str(end))}]}}'
-            )
-        header = f"{{{','.join(entries)}}}".encode()
-        header += b" " * (-len(header) % 8)
-        if len(header) > MAX_HEADER_BYTES:
+                form, nbytes = _form(dtype.name, shape), tensor.nbytes
+            end += nbytes
+            entries.append(f"{encode_basestring(name)}{form}{start},{(start := str(end))}]}}")
+        entries[-1] += "}"
+        header = ",".join(entries).encode()
+        size = len(header) + -len(header) % 8
+        if size > MAX_HEADER_BYTES:
             raise OutputError(
                 f"the header would pass safetensors' limit of {MAX_HEADER_BYTES:,} bytes; use shards"
             )
-        with open_output(path, 8 + len(header) + end) as file:
-            file.write(len(header).to_bytes(8, "little") + header)
+        with open_output(path, 8 + size + end) as file:
+            file.writelines([size.to_bytes(8, "little"), header, b" " * (size - len(header))])
             for _, block in contents.stream(tensors):
                 file.write(block)
 
 
 @lru_cache(maxsize=1024)
 def _form(dtype: str, shape: Shape) -> str:
-    return f'"dtype":"{TYPE_CODES[dtype]}","shape":[{",".join(map(str, shape))}]'
+    return f':{{"dtype":"{TYPE_CODES[dtype]}","shape":[{",".join(map(str, shape))}],"data_offsets":['
