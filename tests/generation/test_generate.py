@@ -130,6 +130,20 @@ def test_a_wrong_number_of_operands_is_refused(op, count, cause, on_numbers, tmp
         generated(model, tmp_path, "pytorch", proof=False)
 
 
+def test_a_missing_attribute_is_named(tmp_path):
+    g = Graph()
+    model = g.model(g.MaxPool(g.input("x", [1, 4, 4, 4])))
+    with pytest.raises(converter.ConversionError, match="'kernel_shape' is missing"):
+        generated(model, tmp_path, "pytorch", proof=False)
+
+
+def test_an_empty_input_where_a_number_belongs_is_named(tmp_path):
+    g = Graph()
+    model = g.model(g.Add(g.input("x", [4]), g.HannWindow(np.zeros(0, "int64"))))
+    with pytest.raises(converter.ConversionError, match=r"'HannWindow'.*input 0 holds no number"):
+        generated(model, tmp_path, "pytorch", proof=False)
+
+
 def test_the_summary_counts_the_inputs_that_it_does_not_list(tmp_path, capsys):
     graph = Graph()
     total = graph.Sum(*(graph.input(name, [2, 3]) for name in "abcde"))

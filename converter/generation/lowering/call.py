@@ -139,6 +139,12 @@ class Call:
         value = self.op.attributes.get(attribute, default)
         return short(value) if isinstance(value, float) else value
 
+    def required(self, attribute: str) -> Any:
+        """onnx's checker cannot name this fault in an operation that stands for one of onnxruntime's own."""
+        if (value := self.get(attribute)) is None:
+            raise InvalidError(f"its attribute {attribute!r} is missing")
+        return value
+
     def choice(self, attribute: str, *choices: str) -> str:
         """The first is the default."""
         if (value := self.get(attribute, choices[0])) not in choices:
@@ -168,6 +174,11 @@ class Call:
 
     def number(self, position: int, attribute: str = "", default: Any = None) -> Any:
         return (self.numbers(position, attribute) or [default])[0]
+
+    def required_number(self, position: int, attribute: str = "") -> Any:
+        if (found := self.number(position, attribute)) is None:
+            raise InvalidError(f"input {position} holds no number")
+        return found
 
     def fixed(self, position: int, attribute: str) -> list[Any] | None:
         """Numbers that the source must spell out."""

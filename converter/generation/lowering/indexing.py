@@ -124,7 +124,7 @@ def _scatter_elements(call: Call) -> Var:
 
 
 def _one_hot(call: Call) -> Var:
-    indices, depth, values = ar.cast(call.array(), "int64"), call.number(1), call.input(2)
+    indices, depth, values = ar.cast(call.array(), "int64"), call.required_number(1), call.input(2)
     depth = depth if syms(depth) else int(depth)
     axis = call.get("axis", -1) % (indices.rank + 1)
     wrapped = shaping.unsqueeze(ar.where(ar.less(indices, 0), ar.add(indices, depth), indices), [axis])
@@ -134,7 +134,7 @@ def _one_hot(call: Call) -> Var:
 
 
 def _top_k(call: Call) -> list[Var]:
-    x, count = call.array(), call.number(1, "k")
+    x, count = call.array(), call.required_number(1, "k")
     axis = ar.along(x, call.get("axis", -1))
     # A stable sort puts the first of equal values first, as ONNX does.
     keys = x if not call.get("largest", 1) else ar.neg(x) if x.is_float else ar.negation(x)

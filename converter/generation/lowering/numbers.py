@@ -235,7 +235,7 @@ def filling(call: Call) -> tuple[Any, str]:
 
 
 def _range(call: Call, _data: Any) -> Any:
-    bounds = [call.number(at) for at in range(3)]
+    bounds = [call.required_number(at) for at in range(3)]
     return _if_few([len(range(*bounds))], lambda: list(range(*bounds))) if type(bounds[0]) is int else None
 
 

@@ -106,7 +106,7 @@ def _gemm(call: Call) -> Var:
 
 
 def _einsum(call: Call) -> Var:
-    xs, (left, arrow, result) = call.arrays(), call.get("equation").replace(" ", "").partition("->")
+    xs, (left, arrow, result) = call.arrays(), call.required("equation").replace(" ", "").partition("->")
     if not set(left + result) <= {*string.ascii_letters, ",", "."}:
         raise UnsupportedError("its equation is malformed")
     terms, spare = left.split(","), [letter for letter in string.ascii_lowercase if letter not in left]
@@ -144,7 +144,7 @@ def _instance_norm(call: Call) -> Var:
 
 
 def _group_norm(call: Call) -> Var:
-    x, groups = call.array(), call.get("num_groups")
+    x, groups = call.array(), call.required("num_groups")
     keep_apart(x.shape[1:])
     grouped = shaping.reshape(x, [x.shape[0], groups, product(x.shape[1:]) // groups])
     plain = ar.standardise(grouped, [2], call.get("epsilon", 1e-5))
@@ -188,7 +188,7 @@ def _mean_variance(call: Call) -> Var:
 
 
 def _lrn(call: Call) -> Var:
-    x, size = call.array(), call.get("size")
+    x, size = call.array(), call.required("size")
     if size > _MOST_NEIGHBOURS:
         raise UnsupportedError(f"a window of more than {_MOST_NEIGHBOURS} channels cannot be written")
     pads = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.rank)]

@@ -146,7 +146,8 @@ def _pad(call: Call) -> Var:
 
 
 def _range(call: Call) -> Var:
-    return shaping.arange(call.number(0), call.number(1), call.number(2), call.input(0).dtype)
+    start, stop, step = map(call.required_number, range(3))
+    return shaping.arange(start, stop, step, call.input(0).dtype)
 
 
 def _grid(rows: Any, columns: Any, offset: Any) -> tuple[Var, Var]:
@@ -166,7 +167,7 @@ def _eye(call: Call) -> Var:
 
 
 def _depth_to_space(call: Call) -> Var:
-    x, block = call.array(), call.get("blocksize")
+    x, block = call.array(), call.required("blocksize")
     keep_apart(x.shape[1:])
     batch, channels, height, width = x.shape
     shape = (batch, channels // block**2, height * block, width * block)
@@ -177,7 +178,7 @@ def _depth_to_space(call: Call) -> Var:
 
 
 def _space_to_depth(call: Call) -> Var:
-    x, block = call.array(), call.get("blocksize")
+    x, block = call.array(), call.required("blocksize")
     keep_apart(x.shape[1:])
     batch, channels, height, width = x.shape
     blocks = shaping.reshape(x, [batch, channels, height // block, block, width // block, block])

@@ -60,7 +60,7 @@ def _dft(call: Call) -> Var:
 
 
 def _stft(call: Call) -> Var:
-    x, step, window = call.array(), call.number(1), call.optional(2)
+    x, step, window = call.array(), call.required_number(1), call.optional(2)
     x = x if x.rank == 3 else shaping.unsqueeze(x, [-1])
     length = call.number(3, default=window and window.shape[0])
     starts = ar.mul(shaping.arange(0, (x.shape[1] - length) // step + 1), step)
@@ -72,7 +72,7 @@ def _stft(call: Call) -> Var:
 
 
 def _window(call: Call) -> Var:
-    length, (middle, *factors) = call.number(0), _WINDOWS[call.type]
+    length, (middle, *factors) = call.required_number(0), _WINDOWS[call.type]
     if call.type == "HammingWindow" and call.op.opset >= _SETTABLE_HAMMING:
         middle, factors = call.get("alpha", 0.54), [call.get("beta", 0.46)]
     steps = shaping.arange(0, length, 1, "float32")

@@ -174,7 +174,7 @@ class Walk:
     def _scan(self, call: Call) -> list[Any]:
         if call.op.opset < 9:
             raise UnsupportedError("the form from before opset 9 cannot be written")
-        arrays, scanned = call.arrays(), call.get("num_scan_inputs")
+        arrays, scanned = call.arrays(), call.required("num_scan_inputs")
         if not 0 < scanned <= len(arrays):
             raise InvalidError(f"it has not {scanned} inputs to scan")
         state, inputs = arrays[: len(arrays) - scanned], arrays[len(arrays) - scanned :]

@@ -92,7 +92,7 @@ def _rounding_up(x: Var, window: Window) -> list[Any]:
 def _pool(call: Call) -> Var:
     if call.needs(1):
         raise UnsupportedError("the indices of its maxima cannot be written")
-    x, window = call.array(), _window(call, call.get("kernel_shape"))
+    x, window = call.array(), _window(call, call.required("kernel_shape"))
     extra = (
         _rounding_up(x, window)
         if call.get("ceil_mode") and call.get("auto_pad", "NOTSET") == "NOTSET"
