@@ -1,4 +1,4 @@
-"""Tells a model's fault from ours, by asking onnx. That is slow, so it is done only after a failure."""
+"""Tells a model's fault from ours, by asking onnx and onnxruntime. That is slow, so it follows a failure."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from converter.text import elide
 if TYPE_CHECKING:
     import onnx
 
+_FATAL_ONLY = 4
+
 
 @contextmanager
 def invalidity_named(model: Model) -> Iterator[None]:
@@ -20,7 +22,7 @@ def invalidity_named(model: Model) -> Iterator[None]:
     try:
         yield
     except (TypeError, AttributeError) as error:
-        if (problem := _first_problem(model)) is None:
+        if (problem := _first_problem(model) or _runtime_problem(model)) is None:
             raise
         raise ModelError(f"{model.label}: the model is not valid ONNX: {problem}") from error
 
@@ -40,8 +42,30 @@ def _first_problem(model: Model) -> str | None:
                 onnx.checker.check_node(_without_bodies(node), context)
         onnx.shape_inference.infer_shapes(proto, check_type=True, strict_mode=True, data_prop=True)
     except Exception as error:  # The parser, the checker and the inference each have their own.
-        return elide(" ".join(str(error).split()), 300)
+        return _one_line(error)
     return None
+
+
+def _runtime_problem(model: Model) -> str | None:
+    """Only onnxruntime has the schemas of its own operators. It is given no files to open."""
+    if "com.microsoft" not in model.domains or model.external_locations:
+        return None
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    try:
+        onnxruntime.InferenceSession(bytes(model.data), options, ["CPUExecutionProvider"])
+    except Exception as error:
+        # A missing kernel, for one, is no fault of the model.
+        if type(error).__name__ == "InvalidGraph":
+            return _one_line(error)
+    return None
+
+
+def _one_line(error: Exception) -> str:
+    return elide(" ".join(str(error).split()), 300)
 
 
 def _without_bodies(node: onnx.NodeProto) -> onnx.NodeProto:

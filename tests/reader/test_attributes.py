@@ -56,3 +56,14 @@ def test_a_failure_is_the_models_only_if_onnx_finds_it_invalid():
         raise TypeError
     with pytest.raises(TypeError, match="ours"), invalidity_named(pool(kernel_shape=[2])):
         raise TypeError("ours")
+
+
+@pytest.mark.parametrize(("element_type", "raised"), [(7, converter.ModelError), (1, TypeError)])
+def test_onnxruntime_judges_its_own_operators(element_type, raised):
+    model = model_of(nodes=[helper.make_node("Gelu", ["x"], ["y"], domain="com.microsoft")])
+    model.ir_version = 10
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    model.graph.input.append(helper.make_tensor_value_info("x", element_type, [4]))
+    model.graph.output.append(helper.make_tensor_value_info("y", element_type, [4]))
+    with pytest.raises(raised), invalidity_named(converter.load(model.SerializeToString())):
+        raise TypeError

@@ -140,7 +140,6 @@ class Call:
         return short(value) if isinstance(value, float) else value
 
     def required(self, attribute: str) -> Any:
-        """onnx's checker cannot name this fault in an operation that stands for one of onnxruntime's own."""
         if (value := self.get(attribute)) is None:
             raise InvalidError(f"its attribute {attribute!r} is missing")
         return value
