@@ -15,12 +15,12 @@ from converter.proof.failures import cause_of, shapes_of
 from converter.proof.noise import draws_noise, with_fixed_noise
 from converter.proof.roles import InputRole, roles_of
 from converter.reader import Model
+from converter.reader.sessions import session_options
 from converter.tensor import Array, MappedFile
 
 if TYPE_CHECKING:
     from converter.proof.runtime import Session
 
-_FATAL_ONLY = 4
 _ADVICE = "\nIf it needs other inputs, give them with --shape or --inputs."
 
 
@@ -146,14 +146,7 @@ def _opened(model: Model) -> Any:
     import onnxruntime
 
     paths = model.check_files()
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    # The graph as written is the truth: some optimisations approximate.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    # One run does not repay a second copy of the weights, and idle threads would slow the other model.
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    options.enable_cpu_mem_arena = False
+    options = session_options()
     source: str | bytes
     if model.path and not model.is_text:
         source = model.path

@@ -16,9 +16,9 @@ from converter.graph.writing import HALF_CODES, HALVES
 from converter.proof import messages
 from converter.proof.failures import cause_of
 from converter.reader import ValueInfo
+from converter.reader.sessions import session_options
 from converter.tensor import Array, Tensor
 
-_FATAL_ONLY = 4
 # A larger constant is fed on each run, so that onnxruntime neither parses nor copies it.
 _LARGEST_INITIALIZER = 4096
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_dtype")
@@ -78,16 +78,10 @@ class Session:
 
 
 def _options() -> Any:
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    # The graph as written is the truth: some optimisations approximate.
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_cpu_mem_arena = False
+    options = session_options()
     options.enable_mem_pattern = False
     # In this order a value's shape is read at once, so asking for it does not keep the value in memory.
     options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
-    options.add_session_config_entry("session.disable_prepacking", "1")
-    options.add_session_config_entry("session.force_spinning_stop", "1")
     return options
 
 

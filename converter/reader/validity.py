@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING
 
 from converter.errors import ModelError
 from converter.reader.model import Model
+from converter.reader.sessions import session_options
 from converter.text import elide
 
 if TYPE_CHECKING:
     import onnx
-
-_FATAL_ONLY = 4
 
 
 @contextmanager
@@ -52,11 +51,8 @@ def _runtime_problem(model: Model) -> str | None:
         return None
     import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _FATAL_ONLY
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     try:
-        onnxruntime.InferenceSession(bytes(model.data), options, ["CPUExecutionProvider"])
+        onnxruntime.InferenceSession(bytes(model.data), session_options(), ["CPUExecutionProvider"])
     except Exception as error:
         # A missing kernel, for one, is no fault of the model.
         if type(error).__name__ == "InvalidGraph":
