@@ -43,8 +43,8 @@ class Cast(Tensor):
         def cast_piece(piece: Piece) -> Array:
             return convert(piece_array(piece, self.source.dtype), self.source.dtype, self.dtype, self.name)
 
-        # A piece is held both before and after its cast. Halving it, the usual case, counts as no growth.
-        growth = max((1 + self.dtype.itemsize / self.source.dtype.itemsize) / 1.5, 1)
+        # A piece is held both before and after its cast.
+        growth = 1 + self.dtype.itemsize / self.source.dtype.itemsize
         pieces = self.source.pieces(growth) if isinstance(self.source, View) else self.source.pieces()
         return (partial(cast_piece, piece) for piece in pieces)
 

@@ -29,7 +29,8 @@ def strided(array: Array, offset: int, factors: Sequence[tuple[int, int]]) -> Ar
 def bands(view: Array, growth: float = 1) -> Iterator[Piece]:
     """Cut a view of a mapped file into runs of rows that can be copied one by one."""
     row_bytes = view.nbytes // len(view)
-    largest = int(_LARGEST_BAND_BYTES / growth)
+    # There is room for a cast that halves each band, which is the usual one.
+    largest = int(_LARGEST_BAND_BYTES / max(growth / 1.5, 1))
     if row_bytes > largest:
         for row in view:
             yield from bands(row, growth)
@@ -41,7 +42,8 @@ def bands(view: Array, growth: float = 1) -> Iterator[Piece]:
         rows = len(view)
     elif abs(view.strides[0]) < abs(view.strides[-1]) and _span(view) > _KEPT_RESIDENT_BYTES:
         # Each band of a transpose passes over the whole source, so few wide ones are best.
-        rows = 2 * largest // row_bytes
+        # Twice the usual size fits in memory only if no cast follows.
+        rows = (2 if growth == 1 else 1) * largest // row_bytes
     elif abs(view.strides[0]) < abs(view.strides[-1]):
         rows = max(rows, min(_TILE, largest // 2 // row_bytes))
     for start in range(0, len(view), rows):
